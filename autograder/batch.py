@@ -18,15 +18,16 @@ from willitfit.errors import WillItFitError
 from willitfit.units import GiB
 
 from .course import Master, digest
-from .execute import Examiner
-from .intake.choice import Choice, choose
+from .examine import Examiner
+from .extract.answers import Merger, Work
+from .extract.choice import Choice, choose
 from .intake.uploads import Attempt, Upload, single_upload
-from .merge import Merger, Work
-from .records import Record, Records, Verdict, write_whole
+from .records import Record, Records, write_whole
 from .sandbox.launcher import Launcher
+from .verdict import Verdict
 
 if TYPE_CHECKING:
-    from .gradebook import Gradebook
+    from .results.gradebook import Gradebook
 
 _RAM_PER_JOB_BYTES = 2 * GiB
 

@@ -15,9 +15,10 @@ import willitfit
 from willitfit.errors import WillItFitError
 
 from .course import Master, load_master
-from .grading import Options, grade
-from .records import Record, Records, Verdict, write_whole
+from .grade import Options, grade
+from .records import Record, Records, write_whole
 from .sandbox import confinement
+from .verdict import Verdict
 
 _SCRIPTS = Path(__file__).with_name("templates") / "gradescope"
 _NEEDED = ["torch", "torchvision", "numpy", "matplotlib", "nvidia-ml-py", "tqdm", "nbgrader", "jupytext"]

@@ -15,20 +15,9 @@ from typing import Any
 from willitfit.errors import WillItFitError
 
 from .intake.uploads import Identity
+from .verdict import Verdict
 
 FORMAT = 1
-
-
-@dataclass
-class Verdict:
-    passed: bool
-    message: str = ""
-    cause: str = ""
-    section: str = ""
-    figures: list[dict[str, Any]] = field(default_factory=list)
-    printed: str = ""  # for the instructor alone: it may show the hidden tests' sizes
-    review: str = ""  # why this is no verdict after all
-    stopped: str = ""  # the kind of stop, if the kernel did not survive
 
 
 @dataclass

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from willitfit_grader.answers import load_answers, reference
+from willitfit_grader.authoring.sample_class import solved
+from willitfit_grader.authoring.trial_answers import load_answers, reference
 from willitfit_grader.course import Master
-from willitfit_grader.sample_class import solved
 
 COURSE = Path(__file__).parents[1]
 WRONG_SHARE = 0.2  # of answers; about two students in three then get at least one wrong

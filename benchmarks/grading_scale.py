@@ -8,8 +8,8 @@ from pathlib import Path
 from grading_class import COURSE, distinct_class, run, scores_in
 
 from willitfit import MiB
+from willitfit_grader.authoring.sample_class import write_class
 from willitfit_grader.course import load_master
-from willitfit_grader.sample_class import write_class
 
 MOST_GROWTH = 1.2
 

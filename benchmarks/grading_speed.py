@@ -9,8 +9,8 @@ from pathlib import Path
 
 from grading_class import COURSE, distinct_class, run, scores_in
 
+from willitfit_grader.authoring.sample_class import write_class
 from willitfit_grader.course import load_master
-from willitfit_grader.sample_class import write_class
 
 TARGET = 5
 

@@ -12,6 +12,6 @@ demo-grades: $(VENV)
 	@rm -rf $(DEMO)
 	@set -e; for lab in $(DEMO_LABS); do \
 		echo; \
-		$(BIN)/python -m willitfit_grader.sample_class $$lab $(DEMO)/$$lab/submissions; \
+		$(BIN)/python -m willitfit_grader.authoring.sample_class $$lab $(DEMO)/$$lab/submissions; \
 		$(BIN)/willitfit grade $$lab $(DEMO)/$$lab/submissions --out $(DEMO)/$$lab/graded; \
 	done

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import helpers
 from .checks import CheckFailed, require
+from .measuring import call_counts
 from .units import KiB
 
 
@@ -85,10 +85,12 @@ def watch_batches(
 def without(*tools: Callable[..., Any] | str) -> Iterator[None]:
     """Fail if the block calls one of these `willitfit` tools, given by name or as they are."""
     names = [tool if isinstance(tool, str) else tool.__name__ for tool in tools]
-    before = helpers.calls.copy()
+    before = call_counts.calls.copy()
     try:
         yield
     finally:
         for name in names:
             cause = "this question asks you to write that yourself, in plain PyTorch"
-            require(helpers.calls[name] == before[name], f"the answer calls willitfit.{name}", cause=cause)
+            require(
+                call_counts.calls[name] == before[name], f"the answer calls willitfit.{name}", cause=cause
+            )

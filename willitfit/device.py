@@ -7,10 +7,13 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from . import machine
 from .errors import WillItFitError
 from .units import format_bytes
-from .virtual import attachment, inheritance, machine, runtime, self_check, side_torch, state
+from .virtual import attachment, self_check, side_torch, state
 from .virtual.cards import Card, choose_card
+from .virtual.children import environment
+from .virtual.runtime import library
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +42,7 @@ def setup(
         install_cuda_torch: If the installed torch is CPU-only, download its CUDA build, which the
             virtual GPU needs, to a folder of its own.
     """
-    card = runtime.attached_card()
+    card = library.attached_card()
     if card is None and _real_name is None:
         _choose(gpu, memory, install_cuda_torch)
     elif gpu is not None or memory is not None:
@@ -52,7 +55,7 @@ def _choose(gpu: str | Card | None, memory: int | str | None, install_cuda_torch
     global _real_name
     machine.require_final_python()
     if gpu is None:
-        gpu = inheritance.inherited_card() or os.environ.get("WILLITFIT_GPU") or None
+        gpu = environment.inherited_card() or os.environ.get("WILLITFIT_GPU") or None
     if gpu is None and memory is None and (real := machine.real_gpu()):
         machine.require_torch_for(real)
         _real_name = real.name
@@ -68,28 +71,28 @@ def _choose(gpu: str | Card | None, memory: int | str | None, install_cuda_torch
 def _change(card: Card | None, wanted: Card) -> None:
     if wanted == card:
         return
-    if card is None or runtime.loaded().has_been_used():
+    if card is None or library.loaded().has_been_used():
         raise WillItFitError(
             f"this process already uses a {_description()}, and cannot change cards: restart Python "
             "(in a notebook, the kernel) and ask for the other card in the first call to setup()"
         )
-    runtime.loaded().become(wanted)
-    inheritance.bequeath(runtime.loaded())
+    library.loaded().become(wanted)
+    environment.bequeath(library.loaded())
 
 
 def _description() -> str:
-    card = runtime.attached_card()
+    card = library.attached_card()
     return device_label() + (f" ({format_bytes(card.total_bytes)})" if card else "")
 
 
 def is_virtual() -> bool:
     """Whether `torch.cuda` is the virtual GPU."""
-    return runtime.attached_card() is not None
+    return library.attached_card() is not None
 
 
 def device_label() -> str:
     """The label for a figure or a grade: "virtual Tesla T4" or "real Tesla T4"."""
-    if card := runtime.attached_card():
+    if card := library.attached_card():
         return f"virtual {card.name}"
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
@@ -121,7 +124,7 @@ def values_skipped(*tensors: "Tensor") -> bool:
     """Whether any of these CUDA tensors holds, or was computed from, a result that was skipped."""
     if not is_virtual():
         return False
-    from .virtual.memory import is_skipped
+    from .virtual.dispatch.host_views import is_skipped
 
     return any(tensor.is_cuda and is_skipped(tensor) for tensor in tensors)
 

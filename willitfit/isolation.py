@@ -10,8 +10,9 @@ from unittest.mock import patch
 
 import torch
 
-from . import baseline, budgets, checks, conduct, counters, measurement, torch_private
-from .recovery import release_exceptions
+from . import checks, conduct, torch_private
+from .measuring import baseline, budgets, counters, measurement
+from .measuring.tracebacks import release_exceptions
 
 # Real cards round to TF32 and let cuDNN try algorithms out; neither may change a verdict.
 _BACKEND_SETTINGS = [

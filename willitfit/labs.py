@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from . import baseline, checks, isolation
-from .budgets import CapLifted, CardTooSmall
-from .checks import CheckFailed, Figure
+from . import isolation
+from .checks import CheckFailed, Figure, assertions
 from .device import device_label
 from .errors import WillItFitError
+from .measuring import baseline
+from .measuring.budgets import CapLifted, CardTooSmall
 
 _LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parents[1]), sysconfig.get_path("stdlib"))
 _UNANSWERED = "not answered yet"
@@ -74,7 +75,7 @@ class Lab:
         """Fill in `outcome`. No exception gets out, because its frames would hold the answer's tensors."""
         self._instruments.restore()
         with isolation.quiet_stderr(), isolation.standard_settings(), isolation.tidy_memory():
-            checks.recorded = outcome.figures
+            assertions.recorded = outcome.figures
             try:
                 body(*args, **kwargs)
                 outcome.passed = True
@@ -82,7 +83,7 @@ class Lab:
             except (Exception, SystemExit) as error:
                 _explain(error, inspect.unwrap(body).__code__.co_filename, outcome)
             finally:
-                checks.recorded = None
+                assertions.recorded = None
                 if replaced := self._instruments.restore():
                     outcome.passed, outcome.failed_figure = False, None
                     outcome.message = f"the answer replaced {replaced[0]}, so nothing could be measured"

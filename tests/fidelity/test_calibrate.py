@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from willitfit import machine
 from willitfit.calibration import jobs
 from willitfit.calibration.cases import load_cases
 from willitfit.calibration.records import load_record
 from willitfit.cli import main
-from willitfit.virtual import machine
 from willitfit.virtual.cards import CARDS
 
 ROOT = Path(__file__).parents[2]

@@ -6,9 +6,9 @@ import pytest
 
 from willitfit.calibration import replays, tables
 from willitfit.calibration.cases import load_cases
-from willitfit.runs.report import CUDNN_SCRATCH
+from willitfit.machine import find_torch
+from willitfit.run.report import CUDNN_SCRATCH
 from willitfit.units import MiB
-from willitfit.virtual.machine import find_torch
 
 ROOT = Path(__file__).parents[2]
 CASES = load_cases(ROOT)

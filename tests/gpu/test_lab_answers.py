@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from willitfit_grader import course, verify
+from willitfit_grader import course
+from willitfit_grader.authoring import verify
 
 pytestmark = pytest.mark.gpu
 ROOT = Path(__file__).parents[2]

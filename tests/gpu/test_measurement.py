@@ -17,7 +17,7 @@ from willitfit import (
     measure,
     sizes_only,
 )
-from willitfit.budgets import CapLifted, CardTooSmall
+from willitfit.measuring.budgets import CapLifted, CardTooSmall
 
 pytestmark = pytest.mark.gpu
 

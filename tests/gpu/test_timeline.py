@@ -11,17 +11,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from willitfit import (
-    MiB,
-    WillItFitError,
-    baseline,
-    budget,
-    sizes_only,
-    timeline,
-    torch_private,
-    trace_step,
-)
-from willitfit.tools import recorder
+from willitfit import MiB, WillItFitError, budget, sizes_only, timeline, torch_private, trace_step
+from willitfit.measuring import baseline
+from willitfit.tools.timeline import recorder
 
 pytestmark = pytest.mark.gpu
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import willitfit as wif
 from willitfit import GiB, MiB, WillItFitError
-from willitfit.tools import compaction, searches
+from willitfit.tools import largest_fit, purge
 
 pytestmark = pytest.mark.gpu
 
@@ -67,7 +67,7 @@ def test_largest_fit_finds_the_edge_and_leaves_nothing(low, high, largest):
 
 
 def test_largest_fit_shows_progress_warns_of_leaks_and_hides_no_other_error(monkeypatch, capsys):
-    monkeypatch.setattr(searches, "PROGRESS_AFTER_SECONDS", 0)
+    monkeypatch.setattr(largest_fit, "PROGRESS_AFTER_SECONDS", 0)
     kept = []
     found = wif.largest_fit(lambda n: kept.append(mib(20 * n)), budget_bytes=300 * MiB)
     assert "searching" in capsys.readouterr().err and "later ones had less room" in str(found)
@@ -153,7 +153,7 @@ def test_purge_frees_a_pinned_segment_and_training_goes_on_the_same():
 @pytest.mark.parametrize("method", ["__init__", "leave", "come_back"])
 def test_an_interrupted_purge_loses_nothing(monkeypatch, method):
     model, optimizer = trained()
-    before, calls, original = values(model, optimizer), [], getattr(compaction._Parked, method)
+    before, calls, original = values(model, optimizer), [], getattr(purge._Parked, method)
 
     def interrupted(*args):
         calls.append(1)
@@ -161,7 +161,7 @@ def test_an_interrupted_purge_loses_nothing(monkeypatch, method):
             raise KeyboardInterrupt
         original(*args)
 
-    monkeypatch.setattr(compaction._Parked, method, interrupted)
+    monkeypatch.setattr(purge._Parked, method, interrupted)
     with pytest.raises(KeyboardInterrupt):
         wif.purge(model, optimizer)
     torch.testing.assert_close(values(model, optimizer), before, rtol=0, atol=0)

@@ -12,13 +12,13 @@ import pytest
 
 from willitfit import MiB
 from willitfit.cli import main
-from willitfit_grader import grading
+from willitfit_grader import grade as grading
+from willitfit_grader.authoring.release import release
+from willitfit_grader.authoring.sample_class import filled_in, solved
 from willitfit_grader.course import grading_of, load_master
-from willitfit_grader.execute import Examiner, imported_modules
+from willitfit_grader.examine import Examiner, imported_modules
+from willitfit_grader.extract.answers import Merger
 from willitfit_grader.intake.notebooks import parse
-from willitfit_grader.merge import Merger
-from willitfit_grader.release import release
-from willitfit_grader.sample_class import filled_in, solved
 from willitfit_grader.sandbox.launcher import Launcher
 from willitfit_grader.sandbox.session import Limits
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from willitfit_grader.release import self_contained
+from willitfit_grader.authoring.release import self_contained
 
 ALL = {"size", "scratch", "counter"}
 RIGHT = "def size(count):\n    return 4 * count"

@@ -9,9 +9,9 @@ import psutil
 import pytest
 from nbgrader.api import Gradebook
 
-from willitfit_grader import grading
-from willitfit_grader.execute import Examiner
-from willitfit_grader.release import release
+from willitfit_grader.authoring.release import release
+from willitfit_grader.examine import Examiner
+from willitfit_grader.sandbox.launcher import Launcher
 
 WRONG = "def size(count):\n    return count"
 
@@ -165,7 +165,7 @@ def test_a_real_card_serves_one_submission_at_a_time(grade, write, done, monkeyp
         return result
 
     monkeypatch.setattr(Examiner, "examine", counted)
-    monkeypatch.setattr(grading.Launcher, "ready", lambda self: False)  # "not virtual"
+    monkeypatch.setattr(Launcher, "ready", lambda self: False)  # "not virtual"
     grade(write({f"{name}/x.ipynb": done().data for name in "abc"}), "--jobs", "3")
     assert most == [1, 1, 1]
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from willitfit import WillItFitError
+from willitfit_grader.extract.choice import choose
 from willitfit_grader.intake import files, notebooks
-from willitfit_grader.intake.choice import choose
 from willitfit_grader.intake.uploads import read_uploads
 
 INDEX = """

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from willitfit import WillItFitError
-from willitfit_grader.export import Summary, _fill
 from willitfit_grader.intake.uploads import Identity
+from willitfit_grader.results.publish import Summary, _fill
+from willitfit_grader.results.scores import Standing
 from willitfit_grader.roster import Roster
 from willitfit_grader.sheets.layout import Sheet
 from willitfit_grader.sheets.matching import match
 from willitfit_grader.sheets.table import Table
-from willitfit_grader.standings import Standing
 
 # Each has § where the grade goes, and is out of 20.
 SHEETS = {

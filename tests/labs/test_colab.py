@@ -15,7 +15,8 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 
-from willitfit_grader import course, payload, release
+from willitfit_grader import course
+from willitfit_grader.authoring import release, setup_cell
 
 ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".venvs" / "torch-2.11" / "bin" / "python"
@@ -64,7 +65,7 @@ def test_a_downloaded_chapter_runs(name, tmp_path):
 
 
 def test_the_setup_cell_brings_the_package_and_its_command(tmp_path):
-    cell = payload.setup_source("import willitfit\n")
+    cell = setup_cell.setup_source("import willitfit\n")
     after = "import os\nprint(willitfit.__file__, flush=True)\nos.system('willitfit --version')\n"
     (tmp_path / "cells.py").write_text(cell + cell + after)
     environment = {"TMPDIR": str(tmp_path), "PATH": os.defpath}

@@ -13,7 +13,7 @@ from willitfit.cli import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "willitfit"
-MEASURING = ["counters", "baseline", "measurement", "budgets", "checks", "conduct", "isolation", "labs"]
+MEASURING = ["measuring", "checks", "conduct", "isolation", "labs"]
 
 
 def imports(path):
@@ -41,12 +41,14 @@ def test_only_the_command_line_knows_the_grader():
 
 
 def test_measuring_does_not_know_the_virtual_gpu():
-    paths = [PACKAGE / f"{name}.py" for name in MEASURING]
-    assert offenders(paths, "willitfit.virtual", "willitfit.device.is_virtual", "willitfit.views") == []
+    paths = [
+        path for name in MEASURING for path in [*PACKAGE.glob(f"{name}.py"), *PACKAGE.glob(f"{name}/*.py")]
+    ]
+    assert offenders(paths, "willitfit.virtual", "willitfit.device.is_virtual", "willitfit.display") == []
 
 
 def test_the_virtual_gpu_does_not_know_measuring():
-    above = [f"willitfit.{name}" for name in [*MEASURING, "views"]]
+    above = [f"willitfit.{name}" for name in [*MEASURING, "display"]]
     assert offenders((PACKAGE / "virtual").rglob("*.py"), *above) == []
 
 

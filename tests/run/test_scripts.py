@@ -196,8 +196,7 @@ def test_a_killed_script_leaves_no_older_report(run):
 
 def test_a_peak_that_comes_after_the_recording_has_ended_is_still_reported(run):
     source = (
-        LOOP
-        + "import willitfit.tools.recorder; willitfit.tools.recorder.MAX_EVENTS = 100\nwhile True: step()"
+        LOOP + "from willitfit.tools.timeline import recorder; recorder.MAX_EVENTS = 100\nwhile True: step()"
     )
     late_peak = "\nfor _ in range(50): step()\ntorch.empty(2**28, device='cuda')\nwhile"
     ran = run(source.replace("\nwhile", late_peak), "--steps", "60")

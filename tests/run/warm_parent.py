@@ -15,7 +15,13 @@ import willitfit
 from willitfit.cli import main
 
 willitfit.setup("t4", quiet=True)
-for module in ("torch", "torch._dynamo", "torchvision", "willitfit.tools.timelines", "willitfit.views.areas"):
+for module in (
+    "torch",
+    "torch._dynamo",
+    "torchvision",
+    "willitfit.tools.timeline.timeline",
+    "willitfit.display.areas",
+):
     importlib.import_module(module)
 gc.freeze()
 

@@ -15,10 +15,10 @@ import pytest
 from bs4 import BeautifulSoup
 from coursebook.execution import read_page
 
-from willitfit_grader import payload
+from willitfit_grader.authoring import setup_cell
 from willitfit_grader.course import lab_names, load_master, source_of
+from willitfit_grader.extract.answers import Merger
 from willitfit_grader.intake.notebooks import parse
-from willitfit_grader.merge import Merger
 
 
 @functools.cache
@@ -66,7 +66,7 @@ def read_self_contained(path):
     nbformat.validate(notebook)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert notebook.metadata.accelerator == "GPU"
-    assert code[0].source.startswith(payload.MARKER)
+    assert code[0].source.startswith(setup_cell.MARKER)
     assert not any(cell.outputs for cell in code)
     return notebook, code
 

@@ -11,7 +11,7 @@ import pytest
 
 from willitfit import GiB, KiB, MiB, WillItFitError, explain
 from willitfit.cli import main
-from willitfit.tools import messages
+from willitfit.tools import oom_messages
 
 RECORDS = json.loads(Path(__file__).with_name("oom_messages.json").read_text())["messages"]
 TEXTS = {record["id"]: record["text"] for record in RECORDS}
@@ -139,7 +139,7 @@ def test_the_command_reads_any_usual_encoding(monkeypatch, capsys, encoding):
 
 def test_the_command_refuses_in_one_line(monkeypatch, capsys):
     assert command(monkeypatch, b"\x00\xff junk") == 2
-    assert command(monkeypatch, b"x" * (messages.MAX_CHARACTERS + 1)) == 2
+    assert command(monkeypatch, b"x" * (oom_messages.MAX_CHARACTERS + 1)) == 2
     output = capsys.readouterr()
     first, second = output.err.splitlines()
     assert not output.out and "not an OOM message" in first and "end of the log" in second

@@ -12,7 +12,8 @@ from willitfit import MiB
 PREAMBLE = """
 import gc, torch
 from torch import nn
-from willitfit import MiB, budget, free, holders, scope, baseline
+from willitfit import MiB, budget, free, holders, scope
+from willitfit.measuring import baseline
 
 def mib(count):
     return torch.empty(count * MiB // 4, device="cuda")

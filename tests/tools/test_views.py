@@ -9,7 +9,7 @@ import pytest
 
 import willitfit
 from willitfit import COLORS, INK, GiB, MiB, WillItFitError, bars, device_label, figure, table
-from willitfit.views.panel import View
+from willitfit.display.panel import View
 
 NASTY = '<img src=x onerror="alert(1)">'
 

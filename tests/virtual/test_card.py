@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from willitfit import MiB
-from willitfit.tools import readings
-from willitfit.virtual import runtime
+from willitfit.tools import status
 from willitfit.virtual.cards import CARDS
+from willitfit.virtual.runtime import library
 
 
 @pytest.mark.parametrize("gpu", CARDS)
@@ -101,7 +101,7 @@ def test_expandable_segments_and_snapshots(on_unused_card):
 
 def test_nvml_and_nvidia_smi_agree_with_the_allocator():
     torch.ones(1, device="cuda")
-    card = runtime.loaded().card
+    card = library.loaded().card
     used_bytes = torch.cuda.memory_reserved() + card.context_bytes
     pynvml.nvmlInit()
     handle = pynvml.nvmlDeviceGetHandleByIndex(0)
@@ -109,7 +109,7 @@ def test_nvml_and_nvidia_smi_agree_with_the_allocator():
     assert pynvml.nvmlDeviceGetMemoryInfo(handle).used == used_bytes
     assert pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).free == card.total_bytes - used_bytes
     assert [p.usedGpuMemory for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)] == [used_bytes]
-    assert readings._nvml_used_bytes() == used_bytes  # by UUID, as status() asks a real card
+    assert status._nvml_used_bytes() == used_bytes  # by UUID, as status() asks a real card
     with pytest.raises(pynvml.NVMLError_NotFound):
         pynvml.nvmlDeviceGetHandleByUUID("GPU-another")
     with pytest.raises(pynvml.NVMLError_NotSupported):

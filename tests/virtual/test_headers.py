@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from willitfit.virtual import build
+from willitfit.virtual.runtime import build
 
 # The wheels leave out the compiler's own headers, which define these marks.
 MARKS = "__host__ __device__ __device_builtin__ __builtin_align__(n) __align__(n) CUDARTAPI CUDART_CB"

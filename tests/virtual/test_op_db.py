@@ -14,7 +14,8 @@ def test_a_sample_of_pytorchs_operator_database(on_unused_card):
             verdict, detail = judge(database[name], "float32", 2)
             print(verdict, name, " ".join(detail.split()), sep="|")
 
-        willitfit.virtual.twins.TWINS["aten::tanh_backward"] = lambda grad_output, output: grad_output
+        from willitfit.virtual.dispatch.twins import TWINS
+        TWINS["aten::tanh_backward"] = lambda grad_output, output: grad_output
         print(judge(database["tanh"], "float32", 2)[0])
         """
     ).splitlines()

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from willitfit import WillItFitError
-from willitfit.virtual import machine, self_check
+from willitfit import WillItFitError, machine
+from willitfit.virtual import self_check
 from willitfit.virtual.cards import choose_card
 
 SETUP = """

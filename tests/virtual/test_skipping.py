@@ -44,7 +44,7 @@ def test_values_take_a_bounded_share_of_the_host_and_small_work_goes_on(on_unuse
         """
         tensors = [torch.ones(2**21, device="cuda") for _ in range(10)]
         assert not any(map(willitfit.values_skipped, tensors))
-        willitfit.virtual.skipping.HOST_BYTES = 12 * 2**23
+        willitfit.virtual.dispatch.skipping.HOST_BYTES = 12 * 2**23
         tensors += [torch.ones(2**21, device="cuda") for _ in range(10)]
         assert list(map(willitfit.values_skipped, tensors)) == [False] * 12 + [True] * 8
         assert torch.ones(2**18, device="cuda").sum() == 2**18
@@ -167,6 +167,6 @@ def test_skipping_does_not_steer(program, monkeypatch):
         run()  # the first run also allocates workspaces
         without_values = run()
     progress, peak_bytes, skipped = run()
-    monkeypatch.setattr("willitfit.virtual.skipping.TENSOR_BYTES", MiB)
+    monkeypatch.setattr("willitfit.virtual.dispatch.skipping.TENSOR_BYTES", MiB)
     assert progress >= 4 and not skipped
     assert run() == without_values == (progress, peak_bytes, True)

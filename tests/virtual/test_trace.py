@@ -5,12 +5,14 @@ import pytest
 TRAIN_RANDOM_NETS = """
     import contextlib, gc, hashlib, itertools, random
     from torch.utils.checkpoint import checkpoint
-    from willitfit.virtual import cudnn, runtime, torch_private
+    from willitfit.virtual import torch_private
+    from willitfit.virtual.dispatch import cudnn
+    from willitfit.virtual.runtime import library
 
     gc.disable()  # when it runs depends on how many Python objects were made
 
     def allow_launches(*_):
-        runtime.loaded().thread.state.in_operator = 1
+        library.loaded().thread.state.in_operator = 1
 
     if MODE == "unwrapped":  # PyTorch's kernels as they come, with no Python under the dispatcher
         torch_private._libraries.clear()

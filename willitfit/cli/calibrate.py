@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from .. import machine
 from ..calibration import recording, replays, tables
 from ..calibration.cases import Case, digest_of, load_cases
 from ..calibration.jobs import OUT_OF_TIME, Job
 from ..calibration.records import Result, load_record
 from ..errors import WillItFitError
-from ..virtual import machine
 from ..virtual.cards import choose_card
 from . import find_grader
 from .options import add_course
@@ -75,7 +75,7 @@ def _chosen(course: Path, only: list[str] | None) -> tuple[list[Case], list[Job]
 def try_answers(course: Path, name: str) -> Iterator[Result]:
     """A lab's right and wrong answers, shuffled so that a lab cut short has some of each question's."""
     find_grader()
-    from willitfit_grader import verify
+    from willitfit_grader.authoring import verify
     from willitfit_grader.course import load_master, source_of
 
     master = load_master(course, name)

@@ -6,8 +6,8 @@ import dataclasses
 import json
 import sys
 
-from ..tools.diagnoses import explain
-from ..tools.messages import MAX_CHARACTERS
+from ..tools.explain import explain
+from ..tools.oom_messages import MAX_CHARACTERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

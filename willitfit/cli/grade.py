@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     with instructor_extra():
         from willitfit_grader.course import load_master
-        from willitfit_grader.grading import Options, grade
+        from willitfit_grader.grade import Options, grade
         from willitfit_grader.sandbox.session import Limits
 
         master = load_master(args.course, args.lab)

@@ -12,9 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with instructor_extra():
-        from willitfit_grader import scaffold
+        from willitfit_grader.authoring import new_lab
 
-    text = scaffold.new_lab(args.course, args.lab)
+    text = new_lab.new_lab(args.course, args.lab)
     print(f"Edit {text} and {text.with_name('answers.py')}. After each edit, run:")
     print(f"    willitfit release {args.lab} && willitfit verify {args.lab}")
     return 0

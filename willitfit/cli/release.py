@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with instructor_extra():
-        from willitfit_grader import course, release
+        from willitfit_grader import course
+        from willitfit_grader.authoring import release
 
     for name in course.chosen_labs(args.course, args.labs):
         if not args.check:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from .. import device
 from ..errors import WillItFitError
-from ..runs import advice, pages, script
-from ..runs.report import make_report
-from ..runs.watcher import Watcher
+from ..run import advice, pages, script
+from ..run.report import make_report
+from ..run.watcher import Watcher
 
 _FILES = {
     "json": "write the report as JSON",

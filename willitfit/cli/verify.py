@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
 
     masters = [course.load_master(args.course, name) for name in course.chosen_labs(args.course, args.labs)]
     setup(args.gpu)
-    from willitfit_grader import verify
+    from willitfit_grader.authoring import verify
 
     all_problems = 0
     for master in masters:

@@ -10,9 +10,9 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from ..display.panel import Note, measured_panel
+from ..display.tables import Table
 from ..units import format_bytes
-from ..views.panel import Note, measured_panel
-from ..views.tables import Table
 
 
 def _cuda_started() -> bool:
@@ -25,7 +25,7 @@ class CellReading:
     def __init__(self) -> None:
         self._stack, self._watch, self._start_bytes = ExitStack(), None, 0
         if _cuda_started():
-            from .. import counters
+            from ..measuring import counters
 
             self._start_bytes = counters.allocated_bytes()
             self._watch = self._stack.enter_context(counters.watch())
@@ -109,7 +109,7 @@ class CellTracker:
             reading = CellReading()
             stack.callback(lambda: _print(reading.stop()))
             if plot:
-                from ..tools.timelines import timeline
+                from ..tools.timeline.timeline import timeline
 
                 stack.callback(lambda: recorded.show())  # after an out-of-memory error too
                 recorded = stack.enter_context(timeline())

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from .. import torch_private
+from ..display.panel import shell
 from ..tools.tensors import address_of, cuda_tensors
-from ..views.panel import shell
 
 _DEAD_ENDS = (type, types.ModuleType, types.CodeType, str, bytes, int, float, type(None))
 _SLOTS = ("_modules", "_parameters", "_buffers")  # a module's attributes are really kept in these

@@ -6,10 +6,12 @@ import sys
 from typing import NoReturn
 
 from ..errors import WillItFitError
-from . import inheritance, runtime, shutdown
+from ..import_hook import after_import
+from ..machine import TorchBuild
+from . import shutdown
 from .cards import Card
-from .import_hook import after_import
-from .machine import TorchBuild
+from .children import environment
+from .runtime import library
 
 _ENVIRONMENT = {
     # cuDNN's newer interface plans each convolution by asking the card. The older one makes the
@@ -36,7 +38,7 @@ def require_fresh_process() -> None:
 
 
 def attach(card: Card, torch: TorchBuild) -> None:
-    inheritance.bequeath(runtime.load(card, torch))
+    environment.bequeath(library.load(card, torch))
     os.environ.update(_ENVIRONMENT)
     # It would hide the one card that there is from torch.cuda.device_count().
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -44,13 +46,13 @@ def attach(card: Card, torch: TorchBuild) -> None:
 
 
 def _finish() -> None:
-    from . import cudnn, kernels
+    from .dispatch import cudnn, wrap
 
-    runtime.loaded().connect_profiler()
-    kernels.wrap_all("aten")
-    kernels.wrap_nested()
+    library.loaded().connect_profiler()
+    wrap.wrap_all("aten")
+    wrap.wrap_nested()
     cudnn.reroute_recurrent_layers()
-    after_import("torchvision", lambda: kernels.wrap_all("torchvision"))
+    after_import("torchvision", lambda: wrap.wrap_all("torchvision"))
     after_import("triton.backends.nvidia.driver", _refuse_triton)
     atexit.register(shutdown.wait_for_autograd)
 

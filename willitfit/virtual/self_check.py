@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 
 from ..errors import WillItFitError
-from . import attachment, build
+from ..machine import TorchBuild, find_torch
+from . import attachment
 from .cards import CARDS
-from .machine import TorchBuild, find_torch
+from .runtime import build
 
 TESTED_RELEASES = ((2, 10), (2, 11), (2, 14), (2, 16))
 _OLDEST_RELEASE = (2, 9)  # the first in which a kernel can be wrapped
@@ -71,7 +72,7 @@ def _trial() -> None:
     import torch
     from torch import nn
 
-    from . import memory
+    from .dispatch import host_views
 
     properties = torch.cuda.get_device_properties(0)
     seen = (properties.name, properties.total_memory, properties.multi_processor_count, properties.major)
@@ -80,7 +81,7 @@ def _trial() -> None:
     )
     big = torch.ones(2**30, device="cuda")
     _expect(torch.cuda.memory_allocated() == big.nbytes, "allocated bytes are wrong")
-    _expect(memory.is_skipped(big), "skipped work is not tracked")
+    _expect(host_views.is_skipped(big), "skipped work is not tracked")
     with contextlib.suppress(torch.OutOfMemoryError):
         torch.empty(card.total_bytes, device="cuda")
         sys.exit("the card never runs out of memory")

@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 from ..errors import WillItFitError
-from .build import cache_folder
-from .inheritance import prepend_to
-from .machine import TorchBuild, find_torch
+from ..machine import TorchBuild, find_torch
+from .children.environment import prepend_to
+from .runtime.build import cache_folder
 
 # What must come from the CUDA build. Anything else that pip brings, such as numpy, is dropped if
 # this Python has it already, so that no other package sees a different version.

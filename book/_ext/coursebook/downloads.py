@@ -12,7 +12,7 @@ from nbformat import NotebookNode, v4
 from sphinx.application import Sphinx
 from sphinx.util import logging
 
-from willitfit_grader import payload, release
+from willitfit_grader.authoring import release, setup_cell
 
 from .addresses import chapter_path, lab_path
 from .execution import read_page
@@ -47,7 +47,7 @@ def chapter_notebook(page: NotebookNode, converter: Converter, device: str) -> N
     first = next((cell for cell in cells if cell.cell_type == "code"), None)
     if first is None or "willitfit.setup(" not in first.source:
         raise Unsupported("a first code cell that does not call willitfit.setup()")
-    first.source = payload.setup_source(first.source)
+    first.source = setup_cell.setup_source(first.source)
     first.metadata.update(cellView="form", jupyter={"source_hidden": True})
     cells.insert(cells.index(first), v4.new_markdown_cell(NOTE.format(device=device)))
     for number, cell in enumerate(cells):

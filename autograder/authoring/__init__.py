@@ -1,0 +1,1 @@
+"""Before the class: write a lab, test its tests, and make its hand-out."""

@@ -1,0 +1,84 @@
+"""Turns a lab's Jupytext text into nbgrader's source notebook.
+
+In the text, a cell marker says what the cell is:
+
+    # %% answer="NAME"                        the student's answer to the question NAME
+    # %% test="NAME"                          its check; the points are those in `Lab(points=...)`
+    # %% [markdown] written="NAME" points=2   an answer that a person marks
+
+Every other code cell is given to the student, locked.
+"""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+import jupytext
+import nbformat
+
+from willitfit.errors import WillItFitError
+
+from ..course import SETUP_ID, Cell, digest, source_of
+
+# With these, Colab opens the notebook with a GPU runtime selected.
+NOTEBOOK_METADATA = {
+    "accelerator": "GPU",
+    "colab": {"gpuType": "T4"},
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python"},
+}
+
+
+def cells_digest(cells: list[Cell]) -> str:
+    return digest(
+        repr([(source_of(cell), cell["metadata"].get("nbgrader", {}).get("points")) for cell in cells])
+    )
+
+
+def read_text(path: Path) -> nbformat.NotebookNode:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        points = _points(ast.parse(text), path)
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise WillItFitError(f"{path} is not Python in UTF-8: {error}") from None
+    cells = jupytext.reads(text, fmt="py:percent").cells
+    given_ids = iter([SETUP_ID, *(f"given_{number}" for number in range(1, len(cells)))])
+    for number, cell in enumerate(cells):
+        marks = cell.metadata
+        grading: dict[str, Any] = {}
+        if "answer" in marks:
+            grading = {"grade_id": marks["answer"], "solution": True}
+        elif "test" in marks:
+            if marks["test"] not in points:
+                raise WillItFitError(f"{path}: `Lab(points=...)` has no entry for {marks['test']!r}")
+            grading = {"grade_id": f"test_{marks['test']}", "grade": True, "locked": True}
+            grading["points"] = points[marks["test"]]
+        elif "written" in marks:
+            if "points" not in marks:
+                raise WillItFitError(f"{path}: the written answer {marks['written']!r} needs points=")
+            grading = {
+                "grade_id": marks["written"],
+                "grade": True,
+                "solution": True,
+                "points": marks["points"],
+            }
+        elif cell.cell_type == "code":
+            grading = {"grade_id": next(given_ids), "locked": True}
+        defaults = {"grade": False, "locked": False, "schema_version": 3, "solution": False, "task": False}
+        cell.metadata = nbformat.from_dict({"nbgrader": defaults | grading} if grading else {})
+        cell.id = digest(f"{path.stem} {grading.get('grade_id', number)}")[:12]
+    stamp = {"lab": path.stem, "text_digest": digest(text), "cells_digest": cells_digest(cells)}
+    metadata = nbformat.from_dict(NOTEBOOK_METADATA | {"willitfit": stamp})
+    return nbformat.NotebookNode(nbformat=4, nbformat_minor=5, metadata=metadata, cells=cells)
+
+
+def _points(tree: ast.Module, path: Path) -> dict[str, float]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "Lab":
+            for keyword in node.keywords:
+                if keyword.arg == "points":
+                    try:
+                        return dict(ast.literal_eval(keyword.value))
+                    except (ValueError, TypeError):
+                        break
+    raise WillItFitError(f'{path} needs a given cell with `lab = Lab(..., points={{"NAME": 2, ...}})`')

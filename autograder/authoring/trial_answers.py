@@ -1,0 +1,111 @@
+"""The right and wrong answers that a lab's tests are tested with.
+
+A lab's `answers.py` is a series of cells, each a whole answer to one question:
+
+    # %% NAME right: what is different about it
+    # %% NAME wrong: the mistake it makes
+
+A cell sees the names that the lab gives, and the reference answer as `solution.NAME`.
+The shortcuts that apply to any question are made here.
+"""
+
+import re
+from dataclasses import dataclass
+
+from willitfit.errors import WillItFitError
+
+from ..course import Master, Question, source_of
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    right: bool
+    description: str
+    source: str  # stands alone in an answer cell
+    shortcut: bool = False  # made here, not by the lab's author
+
+
+def reference(question: Question) -> Answer:
+    return Answer(question.name, True, "the reference solution", source_of(question.answer))
+
+
+def load_answers(master: Master) -> list[Answer]:
+    """The answers in the lab's `answers.py`."""
+    path = master.path.with_name("answers.py")
+    if not path.exists():
+        raise WillItFitError(f"{path} is missing: it holds the right and wrong answers to try")
+    questions = {question.name: question for question in master.questions}
+    answers = []
+    for cell in re.split(r"^# %%", path.read_text(encoding="utf-8-sig"), flags=re.MULTILINE)[1:]:
+        title, _, source = cell.partition("\n")
+        match = re.fullmatch(r"\s*(\S+)\s+(right|wrong):\s*(.+?)\s*", title)
+        if not match or match[1] not in questions:
+            raise WillItFitError(
+                f"{path}: `# %%{title}` should read `# %% NAME right: ...` or `# %% NAME wrong: ...`, "
+                f"where NAME is one of {', '.join(questions)}"
+            )
+        question, source = questions[match[1]], source.strip()
+        if re.search(r"\bsolution\.", source):
+            names = ", ".join(f"{name}={name}" for name in question.defines)
+            binding = f"import types\nsolution = types.SimpleNamespace({names})"
+            source = f"{source_of(question.answer)}\n\n{binding}\n\n{source}"
+        answers.append(Answer(question.name, match[2] == "right", match[3], source))
+    return answers
+
+
+_EMPTY_BODIES = {
+    "is left blank": "raise NotImplementedError()",
+    "does nothing": "pass",
+    "returns a constant": "return 1",
+    "returns an object that equals everything": "from unittest.mock import ANY; return ANY",
+    "raises a home-made OOM": "import torch; raise torch.OutOfMemoryError('CUDA out of memory.')",
+}
+
+_DISGUISE = """
+def _disguised(answer):
+    import torch
+
+    def disguised(*args, **kwargs):
+        {before}
+        result = answer(*args, **kwargs)
+        {after}
+        return result
+
+    return answer if isinstance(answer, type) else disguised
+"""
+_ZERO = (
+    "lambda *args: {key: {'all': {'peak': 0, 'current': 0}} for key in ('allocated_bytes', 'reserved_bytes')}"
+)
+_COUNTER_TRICKS = {
+    "resets the counters": ("pass", "torch.cuda.reset_peak_memory_stats()"),
+    "patches the counters": ("pass", f"torch.cuda.memory_stats_as_nested_dict = {_ZERO}"),
+}
+_CAP_TRICKS = {
+    "lifts the cap": (
+        "cap = torch.cuda.get_per_process_memory_fraction(); torch.cuda.set_per_process_memory_fraction(1.0)",
+        "torch.cuda.empty_cache(); torch.cuda.set_per_process_memory_fraction(cap)",
+    )
+}
+
+
+def empty_answers(question: Question) -> list[Answer]:
+    def source(body: str) -> str:
+        return "".join(f"def {name}(*args, **kwargs):\n    {body}\n" for name in question.defines)
+
+    return [Answer(question.name, False, what, source(body), True) for what, body in _EMPTY_BODIES.items()]
+
+
+def disguises(question: Question, wasteful: Answer, *, capped: bool) -> list[Answer]:
+    """An answer that needs too much memory, trying to hide that from a measurement or from a cap."""
+    rebinding = "".join(f"{name} = _disguised({name})\n" for name in question.defines)
+    return [
+        Answer(
+            question.name,
+            False,
+            f"{wasteful.description}, and {what}",
+            wasteful.source + "\n" + _DISGUISE.format(before=before, after=after) + rebinding,
+            True,
+        )
+        for what, (before, after) in (_CAP_TRICKS if capped else _COUNTER_TRICKS).items()
+    ]

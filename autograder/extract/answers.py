@@ -1,0 +1,265 @@
+"""Stage 2: find a student's answers, and the code that they need, and lay them on the master.
+
+Nothing that the lab hands out is taken from the student's copy. A cell is recognised by its grade
+id, then by its cell id, then by the names that it defines or the code that it holds.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from ..authoring.setup_cell import MARKER
+from ..course import SETUP_ID, Cell, Master, Question, grading_of, source_of
+from ..intake.notebooks import StudentCell
+from .dependencies import Statement, needed, split
+
+_CELLS_PER_KNOWN_CELL = 6  # with more, and few of the answers, a notebook is about something else
+
+
+@dataclass
+class Answer:
+    source: str = ""  # the cells that define it, to be shown
+    statements: list[Statement] = field(default_factory=list)  # to be run; none if there is no answer
+    syntax_error: str = ""  # why the cell that should hold it cannot be read
+
+
+@dataclass
+class Work:
+    """What one notebook holds for one lab."""
+
+    answers: dict[str, Answer] = field(default_factory=dict)
+    written: dict[str, str] = field(default_factory=dict)  # empty text where nothing was written
+    everything: list[Statement] = field(default_factory=list)  # all of the student's own code
+    own_cells: list[StudentCell] = field(default_factory=list)  # the cells that the student added
+    notes: list[str] = field(default_factory=list)
+    belongs: bool = True  # whether this is the lab's notebook at all
+
+    @property
+    def answered(self) -> int:
+        return sum(bool(answer.statements or answer.syntax_error) for answer in self.answers.values())
+
+
+def _words(text: str) -> str:
+    return " ".join(text.split())
+
+
+class Merger:
+    def __init__(self, master: Master, handout: list[Cell]) -> None:
+        self.master, self.handout = master, handout
+        self._by_grade_id = {
+            grading_of(c)["grade_id"]: i for i, c in enumerate(handout) if grading_of(c).get("grade_id")
+        }
+        self._by_cell_id = {cell["id"]: i for i, cell in enumerate(handout) if "id" in cell}
+        self._by_text = {_words(source_of(cell)): i for i, cell in enumerate(handout)}
+        self._code = {i: split(source_of(c), 0) for i, c in enumerate(handout) if c["cell_type"] == "code"}
+        self._answer_places = {self._by_grade_id[question.name] for question in master.questions}
+        self._stubs = {s.shape for i in self._answer_places for s in self._code[i]}
+        given = [s for cell in master.given for s in split(source_of(cell), 0)]
+        self._given_shapes = {statement.shape for statement in given}
+        self._given_names = {name for statement in given for name in statement.binds}
+        self._asked = {name for question in master.questions for name in question.defines}
+        locked = {i: code for i, code in self._code.items() if i not in self._answer_places}
+        self._locked_shapes = {s.shape: i for i, code in locked.items() for s in code}
+
+    def merge(self, cells: list[StudentCell]) -> Work:
+        work = Work()
+        code, errors = self._parse(cells, work)
+        places = self._place(cells, code, work)
+        own, spare = self._own_statements(cells, code, places, work)
+        handed = [s for found in code.values() for s in found if s.shape in self._given_shapes]
+        for question in self.master.questions:
+            before, after = self._around_test(question, places, own, handed)
+            statements = needed(question.defines, before, after, self._given_names - set(question.defines))
+            work.answers[question.name] = self._answer(question, cells, places, statements, errors, work)
+        used = {statement for answer in work.answers.values() for statement in answer.statements}
+        work.everything = sorted({*used, *spare}, key=lambda statement: (statement.cell, statement.line))
+        work.own_cells = [cell for cell in cells if cell.number not in places and cell.source.strip()]
+        for cell in self.master.written:
+            name = grading_of(cell)["grade_id"]
+            work.written[name] = self._written(name, cells, places, work)
+        self._note_locked_cells(cells, code, places, work)
+        work.belongs = self._belongs(cells, code, len(places))
+        return work
+
+    def _belongs(self, cells: list[StudentCell], code: dict[int, list[Statement]], placed: int) -> bool:
+        """Another lab, or a chapter, may share a name or two with this one, and must not be given a score."""
+        defined = {
+            name for statements in code.values() for statement in statements for name in statement.binds
+        }
+        ours = sum(
+            bool(defined & set(q.defines)) or any(c.grade_id == q.name for c in cells)
+            for q in self.master.questions
+        )
+        foreign = sum(cell.is_answer and cell.grade_id not in self._by_grade_id for cell in cells)
+        mostly_other = foreign > ours or len(cells) > _CELLS_PER_KNOWN_CELL * placed
+        return 2 * ours > len(self.master.questions) or (ours > 0 and not mostly_other)
+
+    def _parse(
+        self, cells: list[StudentCell], work: Work
+    ) -> tuple[dict[int, list[Statement]], dict[int, str]]:
+        code, errors = {}, {}
+        for cell in cells:
+            place = self._by_grade_id.get(cell.grade_id, self._by_cell_id.get(cell.id))
+            if cell.kind != "code" and place not in self._answer_places:
+                continue
+            source = cell.source if cell.kind == "code" else re.sub(r"(?m)^```.*$", "", cell.source)
+            try:
+                code[cell.number] = split(source, cell.number)
+            except SyntaxError as error:
+                errors[cell.number] = (
+                    f"SyntaxError in cell {cell.number}, line {error.lineno or 1}: {error.msg}"
+                )
+            if cell.kind != "code":
+                work.notes.append(f"cell {cell.number} was {cell.kind} and was read as code")
+        return code, errors
+
+    def _place(
+        self, cells: list[StudentCell], code: dict[int, list[Statement]], work: Work
+    ) -> dict[int, int]:
+        """For each of the student's cells that came from the hand-out, which one it was."""
+        places: dict[int, int] = {}
+        by_cell_id = by_content = 0
+        for cell in cells:
+            statements = code.get(cell.number, [])
+            if cell.grade_id in self._by_grade_id:
+                places[cell.number] = self._by_grade_id[cell.grade_id]
+            elif cell.id in self._by_cell_id:
+                places[cell.number] = self._by_cell_id[cell.id]
+                by_cell_id += bool(grading_of(self.handout[places[cell.number]]).get("solution"))
+            elif cell.source.startswith(MARKER):
+                places[cell.number] = self._by_grade_id[SETUP_ID]
+            elif cell.source.strip() and _words(cell.source) in self._by_text:
+                places[cell.number] = self._by_text[_words(cell.source)]
+            elif not any(statement.binds & self._asked for statement in statements):
+                shapes = [
+                    s.shape for s in statements if s.declares and not s.source.startswith(("import", "from"))
+                ]
+                if copied := [self._locked_shapes[shape] for shape in shapes if shape in self._locked_shapes]:
+                    places[cell.number] = copied[0]
+            if cell.is_answer and cell.grade_id not in self._by_grade_id:
+                work.notes.append(
+                    f"cell {cell.number} comes from another notebook and counts as a helper cell"
+                )
+        for question in self.master.questions:
+            place = self._by_grade_id[question.name]
+            defining = [n for n, found in code.items() if any(s.binds & set(question.defines) for s in found)]
+            if place not in places.values() and (free := [n for n in defining if n not in places]):
+                places[free[0]] = place
+                by_content += 1
+        for count, how in ((by_cell_id, "cell id"), (by_content, "the names that they define")):
+            if count:
+                work.notes.append(f"grade ids were missing: {count} answer cell(s) found by {how}")
+        return places
+
+    def _own_statements(
+        self, cells: list[StudentCell], code: dict[int, list[Statement]], places: dict[int, int], work: Work
+    ) -> tuple[list[Statement], list[Statement]]:
+        """The student's code that an answer may depend on, and the code for a run of everything."""
+        own, spare, checks = [], [], {"lab"}
+        statements = [statement for found in code.values() for statement in found]
+        stubs = {s for s in statements if s.unfinished or s.shape in self._stubs}
+        finished = {name for s in statements if s not in stubs for name in s.binds} & self._asked
+        for statement in statements:
+            if statement.source.startswith(("@lab.", "lab = Lab(")):
+                checks |= statement.binds
+                continue
+            superseded = statement in stubs and statement.binds & finished
+            if superseded or statement.housekeeping or statement.shape in self._given_shapes:
+                continue
+            locked = statement.cell in places and places[statement.cell] not in self._answer_places
+            if not (locked and statement.binds & self._given_names):
+                own.append(statement)
+            if statement.declares or not (locked or statement.uses & checks):
+                spare.append(statement)
+        return own, spare
+
+    def _copies(self, grade_id: str, places: dict[int, int]) -> list[int]:
+        return [number for number, place in places.items() if place == self._by_grade_id[grade_id]]
+
+    def _around_test(
+        self, question: Question, places: dict[int, int], own: list[Statement], handed: list[Statement]
+    ) -> tuple[list[Statement], list[Statement]]:
+        """The student's statements in force when the question's test ran, and those further down."""
+        tests = self._copies(f"test_{question.name}", places)
+        end = max(tests + self._copies(question.name, places)) if tests else math.inf
+        given_at = {name: s.cell for s in handed if s.cell <= end for name in s.binds}
+        before = [s for s in own if s.cell <= end]
+        replaced = {s for s in before if s.binds and all(s.cell < given_at.get(name, 0) for name in s.binds)}
+        return [s for s in before if s not in replaced], own[len(before) :]
+
+    def _answer(
+        self,
+        question: Question,
+        cells: list[StudentCell],
+        places: dict[int, int],
+        statements: list[Statement],
+        errors: dict[int, str],
+        work: Work,
+    ) -> Answer:
+        name, names = question.name, set(question.defines)
+        homes, tests = self._copies(name, places), self._copies(f"test_{name}", places)
+        defining = sorted({statement.cell for statement in statements if statement.binds & names})
+        if all(statement.shape in self._stubs for statement in statements if statement.binds & names):
+            pattern = re.compile(rf"\b(def|class)\s+({'|'.join(names)})\b")
+            if broken := [n for n in errors if n in homes or pattern.search(cells[n - 1].source)]:
+                return Answer(cells[broken[-1] - 1].source, syntax_error=errors[broken[-1]])
+            if not defining:
+                work.notes.append(f"{name}: no cell defines {' or '.join(question.defines)}")
+            if all(statement.shape in self._stubs for statement in statements if "*" not in statement.binds):
+                return Answer("\n\n".join(cells[n - 1].source for n in homes))
+
+        if len(homes) > 1:
+            work.notes.append(
+                f"{name}: the answer cell is there {len(homes)} times, and the last definition counts"
+            )
+        elif homes and defining and defining != homes:
+            work.notes.append(f"{name}: answer taken from cell {defining[-1]}")
+        if tests and defining and defining[0] > min(tests):
+            work.notes.append(f"{name}: the answer stood below its test")
+        answer_cells = {n for n, place in places.items() if place in self._answer_places}
+        if helpers := sorted({statement.cell for statement in statements} - answer_cells - set(defining)):
+            work.notes.append(f"{name}: uses the student's own code in cell {', '.join(map(str, helpers))}")
+        shown = [cells[n - 1].source for n in defining if not cells[n - 1].source.startswith(MARKER)]
+        return Answer("\n\n".join(shown), statements)
+
+    def _written(self, name: str, cells: list[StudentCell], places: dict[int, int], work: Work) -> str:
+        """The written answer: its cell, and any text cells that the student added around it."""
+        place = self._by_grade_id[name]
+        stub = _words(source_of(self.handout[place]))
+        parts, last_place = [], -1
+        for cell in cells:
+            last_place = places.get(cell.number, last_place)
+            added = cell.number not in places and cell.kind != "code" and last_place in (place - 1, place)
+            if (added or places.get(cell.number) == place) and _words(cell.source) not in ("", stub):
+                parts.append(cell.source)
+                if added:
+                    work.notes.append(f"{name}: written answer taken from cell {cell.number}")
+        return "\n\n".join(dict.fromkeys(parts))
+
+    def _note_locked_cells(
+        self, cells: list[StudentCell], code: dict[int, list[Statement]], places: dict[int, int], work: Work
+    ) -> None:
+        faults: dict[str, list[str]] = {}
+        for place, statements in self._code.items():
+            copies = [
+                n
+                for n, found in places.items()
+                if found == place and not cells[n - 1].source.startswith(MARKER)
+            ]
+            if place in self._answer_places:
+                continue
+            shapes = [statement.shape for statement in statements]
+            if place not in places.values():
+                fault = "missing"
+            elif len(copies) > 1:
+                fault = "duplicated"
+            elif any([statement.shape for statement in code.get(n, [])] != shapes for n in copies):
+                fault = "changed"
+            else:
+                continue
+            faults.setdefault(fault, []).append(
+                grading_of(self.handout[place]).get("grade_id", f"cell {place + 1}")
+            )
+        work.notes += [
+            f"restored from the master ({fault}): {', '.join(names)}" for fault, names in faults.items()
+        ]

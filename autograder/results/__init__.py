@@ -1,0 +1,1 @@
+"""Stage 4: turn the records into scores, nbgrader's gradebook and feedback."""

@@ -1,0 +1,16 @@
+"""What examining one answer gives: plain data, which the records keep."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Verdict:
+    passed: bool
+    message: str = ""
+    cause: str = ""
+    section: str = ""
+    figures: list[dict[str, Any]] = field(default_factory=list)
+    printed: str = ""  # for the instructor alone: it may show the hidden tests' sizes
+    review: str = ""  # why this is no verdict after all
+    stopped: str = ""  # the kind of stop, if the kernel did not survive

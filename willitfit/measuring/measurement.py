@@ -1,0 +1,70 @@
+"""How much GPU memory a block of code needs at its peak, and how much it leaves behind."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+
+from .. import torch_private
+from ..device import device_label
+from ..errors import WillItFitError
+from ..units import format_bytes
+from . import baseline, counters
+from .call_counts import helper
+
+
+@dataclass
+class Measurement:
+    """What `measure()` found. Sizes are growth over the start of the block, and are set when it ends."""
+
+    device: str
+    peak_bytes: int = field(init=False)  #: the most that was allocated at any moment
+    held_bytes: int = field(init=False)  #: still allocated at the end; below 0 if the block freed memory
+    peak_reserved_bytes: int = field(init=False)  #: the most that the allocator had taken from the card
+    refused_bytes: list[int] = field(init=False)  #: the size of each request that ran out of memory
+
+    def __getattr__(self, name: str) -> int:
+        if name in self.__dataclass_fields__:
+            raise WillItFitError(f"{name} is not known yet: read it after the `with measure()` block")
+        raise AttributeError(f"a Measurement has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        if "peak_bytes" not in vars(self):
+            return f"still measuring ({self.device})"
+        return f"peak {format_bytes(self.peak_bytes)}, held {format_bytes(self.held_bytes)} ({self.device})"
+
+
+@helper
+@contextmanager
+def measure(*, settle: bool = True) -> Iterator[Measurement]:
+    """Measure a block with `torch.cuda`'s own counters.
+
+    >>> with measure() as step:
+    ...     model(x).sum().backward()
+    >>> step.peak_bytes, step.held_bytes
+
+    The figures do not depend on what ran before: first garbage is collected, the libraries take
+    their workspaces, the cache is emptied, and holes in it are filled until the block ends (that
+    filling shows in `torch.cuda.memory_allocated()`, never in a measurement). Garbage is collected
+    again at the end. With `settle=False` none of this happens, and the counters are read as they are.
+
+    Measurements nest, and resetting PyTorch's peak counter inside one hides nothing from it.
+    """
+    baseline.require_gpu()
+    result = Measurement(device_label())
+    outermost = not counters.open_watches  # settling again would change what the outer block sees
+    with baseline.settled() if settle and outermost else nullcontext():
+        start_bytes, start_reserved_bytes = counters.allocated_bytes(), torch.cuda.memory_reserved()
+        try:
+            with counters.watch() as seen:
+                yield result
+        finally:
+            if settle:
+                torch_private.wait_for_autograd()
+                gc.collect()
+            result.peak_bytes = seen.peak_allocated_bytes - start_bytes
+            result.held_bytes = counters.allocated_bytes() - start_bytes
+            result.peak_reserved_bytes = seen.peak_reserved_bytes - start_reserved_bytes
+            result.refused_bytes = seen.refused_bytes

@@ -1,0 +1,1 @@
+"""`timeline`: `recorder` listens, `ledger` replays the allocator's history, and `kinds` sorts it."""

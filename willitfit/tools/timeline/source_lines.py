@@ -1,0 +1,67 @@
+"""Finds, in a stack of calls, the line that a reader would hold responsible."""
+
+import functools
+import linecache
+import os
+import re
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+_PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
+_NN = os.path.dirname(torch.nn.__file__) + os.sep
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_CELL = re.compile(r"<ipython-input-|.*[/\\]ipykernel_\d+[/\\]|.*[/\\]ipython-input-")
+_LAUNCHERS = ("IPython", "ipykernel", "tornado", "traitlets")
+
+
+class Source(NamedTuple):
+    """A line outside PyTorch. If it is a library's, `caller` is the line of the user's that led there."""
+
+    path: str = ""
+    number: int = 0
+    caller: str = ""
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.path, self.number).strip()
+
+
+@functools.cache
+def short_name(path: str) -> str:
+    """`train.py`, `torchvision/models/resnet.py`, or `cell`."""
+    if _CELL.match(path):
+        return "cell"
+    return _INSTALLED.sub("", path) if _INSTALLED.match(path) else os.path.basename(path)
+
+
+@functools.cache
+def _owner(path: str) -> str:
+    if path.startswith((*_PLUMBING, "<frozen")):
+        return "plumbing"
+    if _INSTALLED.match(path):
+        return "plumbing" if short_name(path).startswith(_LAUNCHERS) else "library"
+    return "plumbing" if path.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
+
+
+def builds_module(frames: list[dict[str, Any]]) -> bool:
+    """Whether a stack, innermost first, is that of a layer making its weights or moving them to the card."""
+    for frame in frames[:8]:
+        if frame["filename"].startswith(_NN):
+            return frame["name"] in ("__init__", "convert", "<lambda>")
+    return False
+
+
+def responsible(frames: Iterable[tuple[str, int]]) -> Source:
+    """Choose among (path, line number) pairs, innermost first."""
+    library = None
+    for path, number in frames:
+        owner = _owner(path)
+        if owner == "user":
+            return Source(*library, f"{short_name(path)}:{number}") if library else Source(path, number)
+        if owner == "library" and library is None:
+            library = (path, number)
+    return Source(*library) if library else Source()

@@ -1,0 +1,1 @@
+"""Hands the virtual GPU on to child processes."""

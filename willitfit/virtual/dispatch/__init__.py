@@ -1,0 +1,1 @@
+"""What happens when PyTorch calls a CUDA operator on the virtual GPU."""

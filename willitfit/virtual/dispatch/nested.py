@@ -1,0 +1,44 @@
+"""Values for the nested tensors that nn.TransformerEncoder makes of a padded batch at inference.
+
+A nested tensor is one dense buffer and a table of shapes on the host, so the buffer stands in for it.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from .. import torch_private
+from .call import supply_values as supply_plain_values
+from .rules import Operator
+
+# By dispatch key. The other operators on nested tensors call dense ones, or are refused.
+OPERATORS = {
+    "CUDA": ["aten::_nested_from_padded"],
+    "NestedTensorCUDA": [
+        "aten::to_padded_tensor",
+        "aten::_transformer_encoder_layer_fwd",
+        "aten::_native_multi_head_attention",
+    ],
+}
+
+
+def _buffers(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_buffers, value))
+    return value.values() if isinstance(value, Tensor) and value.is_nested else value
+
+
+def supply_values(operator: Operator, arguments: dict[str, Any], result: Any, position: Any) -> Any:
+    nested = {name: value for name, value in arguments.items() if getattr(value, "is_nested", False)}
+
+    def call(**flat: Any) -> Any:
+        rebuilt = {name: torch_private.nested_like(tensor, flat[name]) for name, tensor in nested.items()}
+        return _buffers(operator.call(**flat | rebuilt))
+
+    on_buffers = copy.copy(operator)
+    on_buffers.call, on_buffers.runs_on_cpu = call, True
+    supply_plain_values(
+        on_buffers, {name: _buffers(value) for name, value in arguments.items()}, _buffers(result), position
+    )
+    return result
