@@ -1,0 +1,61 @@
+"""What users stored with a release opens whole."""
+
+import csv
+import json
+from pathlib import Path
+
+from nbgrader.api import Gradebook
+
+ROOT = Path(__file__).parents[2]
+
+
+def grades(folder):
+    with open(folder / "grades.csv", encoding="utf-8", newline="") as table:
+        return {
+            row["student"]: (row["status"], row["score"], row["max_score"]) for row in csv.DictReader(table)
+        }
+
+
+def test_a_run_report_has_the_same_keys_and_figures(release, stored, command):
+    old = json.loads((release / "run-report.json").read_text())
+    command("run", "--gpu", "t4", "--sizes-only", "--steps", 2, "--json", "new.json", "train.py")
+    new = json.loads((stored / "new.json").read_text())
+    assert {key: type(new.get(key, ...)) for key in old} == {key: type(value) for key, value in old.items()}
+    for_people = ("verdict", "advice", "notes", "lines", "peak_split_bytes")
+    assert {key: new[key] for key in old if key not in for_people} == {
+        key: value for key, value in old.items() if key not in for_people
+    }
+    assert old["peak_split_bytes"].items() <= new["peak_split_bytes"].items()
+    assert old["lines"][0].keys() <= new["lines"][0].keys()
+
+
+def test_a_calibration_file_is_replayed(release, command):
+    record = json.loads((release / "calibration.json").read_text())
+    sizes = sum(len(result["figures_bytes"]) for result in record["results"])
+    printed = command("calibrate", "--compare", release / "calibration.json", "--course", ROOT)
+    assert "Not compared" not in printed
+    assert f" {sizes} " in f" {printed} ".replace("\n", " ")
+
+
+def test_a_graded_folder_keeps_its_manual_marks_and_its_due_date(stored, command):
+    before = grades(stored / "graded")
+    assert [before[name][1] for name in ("right", "wrong", "late")] == ["2.75", "1", "1.5"]
+    command("grade", "my-lab", "uploads", "--course", "course", "--out", "graded")
+    assert grades(stored / "graded") == before
+    with Gradebook(f"sqlite:///{stored}/graded/gradebook.db", "willitfit") as book:
+        written = ("why_no_grad", "my-lab", "my-lab", "right")
+        assert book.find_grade(*written).manual_score == 0.75
+        assert book.find_comment(*written).manual_comment == "Say what the graph keeps."
+    assert "Say what the graph keeps." in (stored / "graded/feedback/right/my-lab/my-lab.html").read_text()
+
+
+def test_a_solved_handout_earns_its_points(stored, command):
+    command("grade", "how-deep", "solved", "--course", ROOT, "--out", "out")
+    assert grades(stored / "out") == {"student": ("graded", "10", "12")}
+
+
+def test_a_lab_from_willitfit_new_is_released_and_verified(stored, command):
+    command("release", "--check", "--course", "course")
+    command("release", "my-lab", "--course", "course", "--out", "hand-outs")
+    assert "def predict" in (stored / "hand-outs" / "my-lab.ipynb").read_text()
+    assert "my-lab" in command("verify", "my-lab", "--course", "course")
