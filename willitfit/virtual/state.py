@@ -21,3 +21,31 @@ activity = Activity()
 
 # One entry for each open `sizes_only()` block. It holds for all threads, the backward pass's too.
 sizes_only_blocks: list[None] = []
+
+
+@dataclasses.dataclass
+class Dependence:
+    """A place where the program used a value that was not computed. Plain data."""
+
+    # "shape", "integer", "branch", "routing", "end token", "guard" or "logged"
+    kind: str
+    operator: str  # what read the value, such as "nonzero" or "item"
+    file: str  # the innermost line that is the user's own, and no library's
+    line: int
+    matters: bool  # whether the memory of a real run could differ because of it
+    reason: str  # one sentence for the user
+    stand_in: str | None = None  # what took the value's place, if something sound did
+    inside: str | None = None  # "module:line", if a library made the read
+    count: int = 1
+
+
+# One entry for each place and kind, in the order in which they were first met.
+dependences: list[Dependence] = []
+
+# Sentences for a report, on what was done otherwise than on a real GPU. Each stands here once.
+notes: list[str] = []
+
+
+def note(sentence: str) -> None:
+    if sentence not in notes:
+        notes.append(sentence)
