@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from ..course import Master, grading_of
 from ..records import Record
-from .gradebook import Gradebook, Mark
-from .lateness import Policy
+from ..verdict import Verdict
+
+if TYPE_CHECKING:
+    from .gradebook import Gradebook, Mark
+    from .lateness import Policy
 
 GRADED, NEEDS_REVIEW, NOT_SUBMITTED = "graded", "needs_review", "not_submitted"
 
@@ -23,6 +27,13 @@ class Standing:
     lateness: str = ""
 
 
+def earned(points: float, verdict: Verdict) -> float | None:
+    """What a question worth `points` gets: all or nothing, and None while a person has to look."""
+    if verdict.review:
+        return None
+    return points if verdict.passed else 0
+
+
 def points_of(master: Master) -> dict[str, float]:
     written = {grading_of(cell)["grade_id"]: grading_of(cell)["points"] for cell in master.written}
     return {question.name: question.points for question in master.questions} | written
@@ -30,10 +41,10 @@ def points_of(master: Master) -> dict[str, float]:
 
 def standing_of(
     record: Record,
-    marks: dict[str, Mark],
+    marks: "dict[str, Mark]",
     master: Master,
-    book: Gradebook,
-    policy: Policy,
+    book: "Gradebook",
+    policy: "Policy",
     time: datetime | None,
     extension: dict[str, str],
 ) -> Standing:
@@ -60,9 +71,9 @@ def standing_of(
         standing.notes.append("the answers changed after marks were given by hand, and those marks were kept")
 
     lateness = policy.judge(time, record.late, extension)
-    earned = sum(mark.score or 0 for mark in marks.values())
+    total = sum(mark.score or 0 for mark in marks.values())
     standing.penalty = round(
-        max(0, min(earned, policy.penalty(lateness.days, sum(points_of(master).values())))), 4
+        max(0, min(total, policy.penalty(lateness.days, sum(points_of(master).values())))), 4
     )
     standing.lateness = lateness.note + (f": {standing.penalty:g} off" if standing.penalty else "")
     if lateness.undecided:
@@ -78,5 +89,5 @@ def standing_of(
 
     standing.notes = [*dict.fromkeys(reviews), *standing.notes, *record.notes]
     standing.status = NEEDS_REVIEW if reviews else GRADED
-    standing.score = None if reviews else round(earned - standing.penalty, 4)
+    standing.score = None if reviews else round(total - standing.penalty, 4)
     return standing
