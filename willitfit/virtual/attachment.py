@@ -8,15 +8,12 @@ from typing import NoReturn
 from ..errors import WillItFitError
 from ..import_hook import after_import
 from ..machine import TorchBuild
-from . import shutdown
+from . import shutdown, workspaces
 from .cards import Card
 from .children import environment
 from .runtime import library
 
 _ENVIRONMENT = {
-    # cuDNN's newer interface plans each convolution by asking the card. The older one makes the
-    # same allocations in PyTorch, and can be answered without one.
-    "TORCH_CUDNN_V8_API_DISABLED": "1",
     # Some eager operators would otherwise compile and launch Triton kernels.
     "TORCH_DISABLE_NATIVE_JIT": "1",
     # Transformers would otherwise download compiled CUDA kernels.
@@ -39,6 +36,7 @@ def require_fresh_process() -> None:
 
 def attach(card: Card, torch: TorchBuild) -> None:
     environment.bequeath(library.load(card, torch))
+    workspaces.prepare_planning()
     os.environ.update(_ENVIRONMENT)
     # It would hide the one card that there is from torch.cuda.device_count().
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)

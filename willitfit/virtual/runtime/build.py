@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...errors import WillItFitError
 from ...machine import TorchBuild
-from . import symbols
+from . import cublaslt, symbols
 
 NATIVE = Path(__file__).with_name("native")
 CUDA_LIBRARY = "libcuda.so.1"
@@ -21,7 +21,7 @@ NVML_LIBRARY = "libnvidia-ml.so.1"
 _CHILDREN = Path(__file__).parents[1] / "children"
 _COPIED = {"sitecustomize.py": _CHILDREN / "sitecustomize.py", "nvidia-smi.py": _CHILDREN / "nvidia_smi.py"}
 _SMI_LAUNCHER = '#!/bin/sh\nexec "$WILLITFIT_PYTHON" -I -S "$0.py" "$@"\n'
-_PRODUCTS = (CUDA_LIBRARY, NVML_LIBRARY, "nvidia-smi", *_COPIED)
+_PRODUCTS = (CUDA_LIBRARY, NVML_LIBRARY, cublaslt.FILE, "nvidia-smi", *_COPIED)
 _CALLERS = ("c10_cuda", "torch_cpu", "torch_cuda", "torch_cuda_linalg", "torch_python")
 
 
@@ -34,7 +34,8 @@ def cache_folder() -> Path:
 def runtime_folder(torch: TorchBuild) -> Path:
     """The folder with what was built. If the cache cannot be written, it lasts for this process."""
     digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
-    recipe = [torch.folder / "version.py", Path(__file__), Path(symbols.__file__), *_COPIED.values()]
+    recipe = [torch.folder / "version.py", Path(__file__), *_COPIED.values()]
+    recipe += [Path(symbols.__file__), Path(cublaslt.__file__)]
     for source in recipe + sorted(NATIVE.glob("*.[ch]")):
         digest.update(source.read_bytes())
     folder = cache_folder() / f"runtime-{digest.hexdigest()[:16]}"
@@ -78,11 +79,16 @@ def _compile(torch: TorchBuild, folder: Path) -> None:
     compiler = _find_compiler()
     callers = [path for name in _CALLERS if (path := torch.folder / "lib" / f"lib{name}.so").exists()]
     (folder / "stubs.c").write_text(symbols.stub_source(callers))
-    nvml = NATIVE / "nvml.c"
-    cuda = [*sorted(set(NATIVE.glob("*.c")) - {nvml}), folder / "stubs.c"]
-    for library, sources in ((CUDA_LIBRARY, cuda), (NVML_LIBRARY, [nvml])):
-        flags = ["-std=gnu11", "-O1", "-fPIC", "-shared", "-pthread", f"-I{NATIVE}", f"-Wl,-soname,{library}"]
-        command = [*compiler, *flags, *map(str, sources), "-ldl", "-o", str(folder / library)]
+    nvml, lt = NATIVE / "nvml.c", NATIVE / "cublaslt.c"
+    cuda = [*sorted(set(NATIVE.glob("*.c")) - {nvml, lt}), folder / "stubs.c"]
+    inputs: dict[str, list[Path | str]] = {
+        CUDA_LIBRARY: [*cuda, f"-Wl,-soname,{CUDA_LIBRARY}"],
+        NVML_LIBRARY: [nvml, f"-Wl,-soname,{NVML_LIBRARY}"],
+        cublaslt.FILE: [lt, *cublaslt.link_flags(torch, folder / CUDA_LIBRARY)],
+    }
+    flags = ["-std=gnu11", "-O1", "-fPIC", "-shared", "-pthread", f"-I{NATIVE}"]
+    for library, arguments in inputs.items():
+        command = [*compiler, *flags, *map(str, arguments), "-ldl", "-o", str(folder / library)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise WillItFitError(

@@ -6,12 +6,16 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-# Calls with no outputs, or whose outputs are tensors, to which `values` attends. They succeed.
+# Calls with no outputs. They succeed.
 _NOTHING_TO_DO = re.compile(
     r"cuda(DeviceSynchronize|Stream(Synchronize|Query|WaitEvent|Destroy)|Event(Synchronize|Query))"
     r"|cuda(FuncSetAttribute|ThreadExchangeStreamCaptureMode|Profiler(Start|Stop))"
-    r"|cublas(Set\w+|Destroy_v2|\w?[gG]em[mv]\w*|\w?[dD]ot\w*|\wtrsm\w*|LtMatmul|Lt\w+(SetAttribute|Destroy))"
-    r"|cudnn(SetStream|Destroy|Convolution\w+|BatchNormalization\w+|SpatialTf\w+|CTCLoss\w*)"
+    r"|cublas(Set\w+|Destroy_v2|Lt\w+(SetAttribute|Destroy))|cudnn(SetStream|Destroy)"
+)
+# Calls whose only outputs are tensors. Each is treated as the launch of a kernel.
+_LAUNCHES = re.compile(
+    r"cublas(\w?[gG]em[mv]\w*|\w?[dD]ot\w*|\wtrsm\w*|LtMatmul)"
+    r"|cudnn(Convolution\w+|BatchNormalization\w+|SpatialTf\w+|CTCLoss\w*)"
 )
 # NVIDIA's own code serves these without a card: descriptors, versions, kernel registration.
 _LEFT_TO_NVIDIA = re.compile(
@@ -49,10 +53,14 @@ def imported_symbols(library: Path) -> set[str]:
 
 def stub_source(libraries: Iterable[Path]) -> str:
     """C for those stubs. They are weak symbols, so a definition in `native/` wins."""
-    lines = ['#include "runtime.h"']
+    lines = ['#include "workspaces.h"']
     for name in sorted(set().union(*map(imported_symbols, libraries))):
         library = _LIBRARY.fullmatch(name)
         if library and not _LEFT_TO_NVIDIA.fullmatch(name):
-            answer = "SUCCESS" if _NOTHING_TO_DO.fullmatch(name) else _REFUSAL[library[1]]
+            answer = _REFUSAL[library[1]]
+            if _NOTHING_TO_DO.fullmatch(name):
+                answer = "SUCCESS"
+            elif _LAUNCHES.fullmatch(name):
+                answer = f"wif_launch() ? {answer} : SUCCESS"
             lines.append(f"__attribute__((weak)) int {name}(void) {{ return {answer}; }}")
     return "\n".join(lines) + "\n"

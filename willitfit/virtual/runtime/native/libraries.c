@@ -1,13 +1,17 @@
 // The calls to NVIDIA's libraries that have outputs. PyTorch allocates cuBLAS's workspaces itself, so
-// those are exact. cuDNN chooses its own scratch on a real card, and asks for none here.
-#include "runtime.h"
+// those are exact. cudnn_plans.c has the workspaces of convolutions.
+#include "workspaces.h"
 #include <string.h>
 
 typedef void *_;  // an argument that we ignore
 
+Workspaces wif_workspaces;
+
 int cublasCreate_v2(void **handle) { return *handle = wif_new_handle(), SUCCESS; }
 int cublasGetMathMode(_ handle, int *mode) { return *mode = 0, SUCCESS; }
 int cublasGetPointerMode_v2(_ handle, int *mode) { return *mode = 0, SUCCESS; }
+int cublasLtCreate(void **handle) { return *handle = wif_new_handle(), SUCCESS; }
+int cublasLtDestroy(void) { return SUCCESS; }
 int cublasLtMatmulDescCreate(void **descriptor) { return *descriptor = wif_new_handle(), SUCCESS; }
 int cublasLtMatmulPreferenceCreate(void **descriptor) { return *descriptor = wif_new_handle(), SUCCESS; }
 int cublasLtMatrixLayoutCreate(void **descriptor) { return *descriptor = wif_new_handle(), SUCCESS; }
@@ -32,6 +36,7 @@ int cudnnCreate(void **handle) { return *handle = wif_new_handle(), SUCCESS; }
 typedef struct { int algorithm, status; float ms; size_t scratch_bytes; int deterministic, math, reserved[3]; } Choice;
 
 static int choose(int *found, Choice *choices) {
+  wif_workspaces.legacy_convolutions++;
   enum { FMA_MATH = 3 };  // the one kind of arithmetic that PyTorch accepts whether TF32 is on or off
   *choices = (Choice){.deterministic = 1, .math = FMA_MATH};
   return *found = 1, SUCCESS;

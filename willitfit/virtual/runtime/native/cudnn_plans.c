@@ -1,0 +1,113 @@
+// cuDNN's graph API, through which PyTorch plans convolutions and attention. NVIDIA's own library does
+// the planning: since 9.8 it takes a description of a card in place of a handle ("deviceless
+// compilation"). So the engine, and the workspace that PyTorch allocates for it, are those of a real
+// card. Only the execution is left out.
+#include "workspaces.h"
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+// From cudnn_graph.h: types of attribute, a type of descriptor, and attributes.
+enum { TYPE_HANDLE = 0, TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15, TYPE_CHAR = 24, DEVICE_DESCRIPTOR = 38 };
+enum { HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, HEURISTICS_DEVICE = 204, CONFIG_ENGINE = 300,
+       PLAN_HANDLE = 400, PLAN_DEVICE = 407, ENGINE_GRAPH = 1300, ENGINE_DEVICE = 1307, DEVICE_JSON = 2702 };
+
+int cudaDeviceGetAttribute(int *value, int attribute, int device);
+
+static struct {
+  int (*create)(int type, void **descriptor);
+  int (*set)(void *descriptor, int attribute, int type, int64_t count, const void *values);
+  int (*get)(void *descriptor, int attribute, int type, int64_t wanted, int64_t *count, void *values);
+  int (*finalize)(void *descriptor);
+  int (*destroy)(void *descriptor);
+} nvidia;
+
+static void *described_card;  // NULL if this cuDNN cannot plan without a card
+
+void *wif_cudnn_function(const char *name) { return dlsym(dlopen("libcudnn.so.9", RTLD_LAZY | RTLD_NOLOAD), name); }
+
+static int attribute(int which) {
+  int value;
+  cudaDeviceGetAttribute(&value, which, 0);
+  return value;
+}
+
+// The text that cuDNN itself writes for a real card. The numbers are values of enum cudaDeviceAttr.
+static int write_description(char *text, size_t size) {
+  return snprintf(
+      text, size,
+      "{\"deviceVer\":%d,\"multiProcessorCount\":%d,\"warpSize\":%d,\"maxSharedMemoryPerBlock\":%d,"
+      "\"maxSharedMemoryPerBlockOptin\":%d,\"reservedSharedMemoryPerBlock\":%d,\"maxRegistersPerSM\":%d,"
+      "\"maxCtasPerSM\":%d,\"maxThreadsPerBlock\":%d,\"maxThreadsPerSM\":%d,\"regsPerBlock\":%d,"
+      "\"totalGlobalMem\":%zu,\"smClockRateKHz\":%d,\"memClockRateKHz\":%d,\"l2CacheSize\":%d,"
+      "\"maxBlockSize\":[%d,%d,%d],\"maxGridSize\":[%d,%d,%d],\"supportCoopLaunch\":1,\"pciDeviceId\":0,"
+      "\"isTccDriver\":0,\"cudaDeviceId\":0,\"driverVer\":%d,\"deviceName\":\"virtual\"}",
+      100 * attribute(75) + 10 * attribute(76), attribute(16), attribute(10), attribute(8),
+      attribute(97), attribute(111), attribute(82),
+      attribute(106), attribute(1), attribute(39), attribute(12),
+      wif_card.total_bytes, attribute(13), attribute(36), attribute(38),
+      attribute(2), attribute(3), attribute(4), attribute(5), attribute(6), attribute(7),
+      wif_card.cuda_version);
+}
+
+static void describe_card(void) {
+  size_t (*version)(void) = wif_cudnn_function("cudnnGetVersion");
+  if (!wif_workspaces.may_plan || !version || version() < 90800) return;
+  nvidia.create = wif_cudnn_function("cudnnBackendCreateDescriptor");
+  nvidia.set = wif_cudnn_function("cudnnBackendSetAttribute");
+  nvidia.get = wif_cudnn_function("cudnnBackendGetAttribute");
+  nvidia.finalize = wif_cudnn_function("cudnnBackendFinalize");
+  nvidia.destroy = wif_cudnn_function("cudnnBackendDestroyDescriptor");
+  char text[1024];
+  void *card;
+  int length = write_description(text, sizeof text);
+  if (nvidia.create(DEVICE_DESCRIPTOR, &card)) return;
+  if (!nvidia.set(card, DEVICE_JSON, TYPE_CHAR, length, text) && !nvidia.finalize(card)) described_card = card;
+}
+
+// cuDNN's engines take a while to load, so nothing happens before the first plan.
+int wif_can_plan(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, describe_card);
+  return described_card != NULL;
+}
+
+int cudnnBackendCreateDescriptor(int type, void **descriptor) {
+  return wif_can_plan() ? nvidia.create(type, descriptor) : (*descriptor = wif_new_handle(), SUCCESS);
+}
+int cudnnBackendFinalize(void *descriptor) { return wif_can_plan() ? nvidia.finalize(descriptor) : SUCCESS; }
+int cudnnBackendDestroyDescriptor(void *descriptor) { return wif_can_plan() ? nvidia.destroy(descriptor) : SUCCESS; }
+
+static int set_card(void *descriptor, int attribute) {
+  return nvidia.set(descriptor, attribute, TYPE_DESCRIPTOR, 1, &described_card);
+}
+
+// PyTorch's handle is our own, and must not reach cuDNN.
+int cudnnBackendSetAttribute(void *descriptor, int attribute, int type, int64_t count, const void *values) {
+  if (!wif_can_plan()) return SUCCESS;
+  if (type == TYPE_HANDLE) return attribute == PLAN_HANDLE ? set_card(descriptor, PLAN_DEVICE) : SUCCESS;
+  int status = attribute == HEURISTICS_GRAPH ? set_card(descriptor, HEURISTICS_DEVICE)
+               : attribute == ENGINE_GRAPH   ? set_card(descriptor, ENGINE_DEVICE)
+                                             : SUCCESS;
+  return status ? status : nvidia.set(descriptor, attribute, type, count, values);
+}
+
+// Where cuDNN cannot plan, there is one engine. Its every number is 0, the workspace among them.
+int cudnnBackendGetAttribute(void *descriptor, int attribute, int type, int64_t wanted, int64_t *count, void *values) {
+  if (wif_can_plan()) return nvidia.get(descriptor, attribute, type, wanted, count, values);
+  if (type == TYPE_INT64 && values) memset(values, 0, wanted * sizeof(int64_t));
+  if (count) *count = type == TYPE_INT64 || attribute == HEURISTICS_RESULTS || attribute == CONFIG_ENGINE;
+  return SUCCESS;
+}
+
+int cudnnBackendExecute(void) {
+  wif_workspaces.unplanned += !wif_can_plan();
+  return wif_launch() ? CUDNN_NOT_SUPPORTED : SUCCESS;
+}
+
+// Only cudnn.benchmark asks this, to time its trial of the engines.
+int cudnnGetStream(void *handle, void **stream) {
+  wif_workspaces.trials++;
+  return *stream = NULL, SUCCESS;
+}

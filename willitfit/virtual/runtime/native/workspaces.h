@@ -1,0 +1,16 @@
+// What the stand-ins for NVIDIA's libraries tell virtual/workspaces.py.
+#pragma once
+#include "runtime.h"
+
+typedef struct {
+  int may_plan;   // set by Python once cuDNN is sure to find cublaslt.c
+  int unplanned;  // the rest count calls whose workspace is not known
+  int trials;
+  int legacy_convolutions;
+} Workspaces;
+extern Workspaces wif_workspaces;
+
+enum { CUDNN_NOT_SUPPORTED = 3000 };
+
+int wif_launch(void);
+void *wif_cudnn_function(const char *name);
