@@ -53,7 +53,7 @@ def unknowns() -> dict[str, str]:
             "RNNs ran on PyTorch's own kernels. With cuDNN's, a real GPU needs another amount."
         )
     if state.activity.library_calls:
-        found["libraries"] = "The workspaces of solvers, FFTs and cuDNN's attention are missing."
+        found["libraries"] = "The workspaces of solvers and FFTs are missing."
     return found
 
 

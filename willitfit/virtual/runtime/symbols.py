@@ -34,6 +34,14 @@ _REFUSAL = {
     "nccl": "wif_refuse(__func__, 5)",
 }
 _LIBRARY = re.compile(rf"({'|'.join(_REFUSAL)})(?!GetErrorString|GetLastError|GetVersion)[A-Z]\w*")
+# cuDNN looks these up in the driver. If one is missing, it prints a line and drops the engines that compile
+# their own kernels. Planning calls none of them.
+_CUDNN_LOOKS_UP = (
+    "cuCtxGetLimit cuCtxPopCurrent cuCtxPushCurrent cuDeviceGetCount cuGetErrorName cuKernelGetAttribute "
+    "cuKernelSetAttribute cuLaunchCooperativeKernel cuLaunchKernelEx cuLibraryGetKernel cuLibraryLoadData "
+    "cuLibraryLoadFromFile cuLibraryUnload cuLinkAddData cuLinkComplete cuLinkCreate cuLinkDestroy "
+    "cuOccupancyMaxPotentialClusterSize cuStreamGetCtx"
+)
 
 
 def imported_symbols(library: Path) -> set[str]:
@@ -53,14 +61,18 @@ def imported_symbols(library: Path) -> set[str]:
 
 def stub_source(libraries: Iterable[Path]) -> str:
     """C for those stubs. They are weak symbols, so a definition in `native/` wins."""
-    lines = ['#include "workspaces.h"']
+    answers = dict.fromkeys(_CUDNN_LOOKS_UP.split(), "wif_refuse(__func__, NOT_SUPPORTED)")
     for name in sorted(set().union(*map(imported_symbols, libraries))):
         library = _LIBRARY.fullmatch(name)
         if library and not _LEFT_TO_NVIDIA.fullmatch(name):
-            answer = _REFUSAL[library[1]]
-            if _NOTHING_TO_DO.fullmatch(name):
-                answer = "SUCCESS"
-            elif _LAUNCHES.fullmatch(name):
-                answer = f"wif_launch() ? {answer} : SUCCESS"
-            lines.append(f"__attribute__((weak)) int {name}(void) {{ return {answer}; }}")
-    return "\n".join(lines) + "\n"
+            answers[name] = _answer(name, _REFUSAL[library[1]])
+    stubs = [
+        f"__attribute__((weak)) int {name}(void) {{ return {value}; }}" for name, value in answers.items()
+    ]
+    return "\n".join(['#include "workspaces.h"', *stubs, ""])
+
+
+def _answer(name: str, refusal: str) -> str:
+    if _NOTHING_TO_DO.fullmatch(name):
+        return "SUCCESS"
+    return f"wif_launch() ? {refusal} : SUCCESS" if _LAUNCHES.fullmatch(name) else refusal

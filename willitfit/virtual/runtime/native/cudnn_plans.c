@@ -8,10 +8,14 @@
 #include <stdio.h>
 #include <string.h>
 
-// From cudnn_graph.h: types of attribute, a type of descriptor, and attributes.
-enum { TYPE_HANDLE = 0, TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15, TYPE_CHAR = 24, DEVICE_DESCRIPTOR = 38 };
-enum { HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, HEURISTICS_DEVICE = 204, CONFIG_ENGINE = 300,
-       PLAN_HANDLE = 400, PLAN_DEVICE = 407, ENGINE_GRAPH = 1300, ENGINE_DEVICE = 1307, DEVICE_JSON = 2702 };
+// From cudnn_graph.h: types of attribute, types of descriptor, a note on an engine, and attributes.
+enum { TYPE_HANDLE = 0, TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15, TYPE_BEHAVIOR = 19, TYPE_CHAR = 24 };
+enum { ENGINE_DESCRIPTOR = 2, DEVICE_DESCRIPTOR = 38 };
+enum { RUNTIME_COMPILATION = 0 };
+enum { HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, HEURISTICS_DEVICE = 204,
+       CONFIG_ENGINE = 300, CONFIG_WORKSPACE = 303,
+       PLAN_HANDLE = 400, PLAN_CONFIG = 401, PLAN_WORKSPACE = 402, PLAN_DEVICE = 407,
+       ENGINE_GRAPH = 1300, ENGINE_BEHAVIOR = 1305, ENGINE_DEVICE = 1307, DEVICE_JSON = 2702 };
 
 int cudaDeviceGetAttribute(int *value, int attribute, int device);
 
@@ -73,11 +77,56 @@ int wif_can_plan(void) {
   return described_card != NULL;
 }
 
+// Some engines, attention's among them, compile a kernel when their plan is finalized, and load it onto the
+// card. That takes seconds and a driver. Their configuration knows the workspace already, so such a plan
+// is never finalized, and we answer for it.
+typedef struct { Range descriptor; int64_t workspace_bytes; } UncompiledPlan;
+static void *uncompiled_plans;
+
+static UncompiledPlan *find_uncompiled(void *descriptor) {
+  wif_lock();
+  UncompiledPlan *plan = wif_range_find(&uncompiled_plans, descriptor, 1);
+  wif_unlock();
+  return plan;
+}
+
+static int compiles_a_kernel(void *config) {
+  void *engine;
+  int notes[16], found = 0;
+  int64_t count = 0;
+  if (nvidia.create(ENGINE_DESCRIPTOR, &engine)) return 0;
+  if (!nvidia.get(config, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &count, &engine) &&
+      !nvidia.get(engine, ENGINE_BEHAVIOR, TYPE_BEHAVIOR, 16, &count, notes))
+    while (count--) found |= notes[count] == RUNTIME_COMPILATION;
+  nvidia.destroy(engine);
+  return found;
+}
+
+static int leave_uncompiled(void *descriptor, void *config) {
+  int64_t count, workspace_bytes;
+  int status = nvidia.get(config, CONFIG_WORKSPACE, TYPE_INT64, 1, &count, &workspace_bytes);
+  if (status) return status;
+  wif_lock();
+  UncompiledPlan *plan = wif_range_add(&uncompiled_plans, descriptor, 1, sizeof *plan);
+  plan->workspace_bytes = workspace_bytes;
+  wif_unlock();
+  return SUCCESS;
+}
+
 int cudnnBackendCreateDescriptor(int type, void **descriptor) {
   return wif_can_plan() ? nvidia.create(type, descriptor) : (*descriptor = wif_new_handle(), SUCCESS);
 }
-int cudnnBackendFinalize(void *descriptor) { return wif_can_plan() ? nvidia.finalize(descriptor) : SUCCESS; }
-int cudnnBackendDestroyDescriptor(void *descriptor) { return wif_can_plan() ? nvidia.destroy(descriptor) : SUCCESS; }
+
+int cudnnBackendFinalize(void *descriptor) {
+  return wif_can_plan() && !find_uncompiled(descriptor) ? nvidia.finalize(descriptor) : SUCCESS;
+}
+
+int cudnnBackendDestroyDescriptor(void *descriptor) {
+  if (!wif_can_plan()) return SUCCESS;
+  UncompiledPlan *plan = find_uncompiled(descriptor);
+  if (plan) wif_lock(), wif_range_remove(&uncompiled_plans, plan), wif_unlock();
+  return nvidia.destroy(descriptor);
+}
 
 static int set_card(void *descriptor, int attribute) {
   return nvidia.set(descriptor, attribute, TYPE_DESCRIPTOR, 1, &described_card);
@@ -87,27 +136,30 @@ static int set_card(void *descriptor, int attribute) {
 int cudnnBackendSetAttribute(void *descriptor, int attribute, int type, int64_t count, const void *values) {
   if (!wif_can_plan()) return SUCCESS;
   if (type == TYPE_HANDLE) return attribute == PLAN_HANDLE ? set_card(descriptor, PLAN_DEVICE) : SUCCESS;
-  int status = attribute == HEURISTICS_GRAPH ? set_card(descriptor, HEURISTICS_DEVICE)
-               : attribute == ENGINE_GRAPH   ? set_card(descriptor, ENGINE_DEVICE)
-                                             : SUCCESS;
+  int status = SUCCESS;
+  if (attribute == HEURISTICS_GRAPH) status = set_card(descriptor, HEURISTICS_DEVICE);
+  if (attribute == ENGINE_GRAPH) status = set_card(descriptor, ENGINE_DEVICE);
+  if (attribute == PLAN_CONFIG && compiles_a_kernel(*(void **)values))
+    status = leave_uncompiled(descriptor, *(void **)values);
   return status ? status : nvidia.set(descriptor, attribute, type, count, values);
 }
 
 // Where cuDNN cannot plan, there is one engine. Its every number is 0, the workspace among them.
-int cudnnBackendGetAttribute(void *descriptor, int attribute, int type, int64_t wanted, int64_t *count, void *values) {
-  if (wif_can_plan()) return nvidia.get(descriptor, attribute, type, wanted, count, values);
+static int get_without_cudnn(int attribute, int type, int64_t wanted, int64_t *count, void *values) {
   if (type == TYPE_INT64 && values) memset(values, 0, wanted * sizeof(int64_t));
   if (count) *count = type == TYPE_INT64 || attribute == HEURISTICS_RESULTS || attribute == CONFIG_ENGINE;
   return SUCCESS;
 }
 
+int cudnnBackendGetAttribute(void *descriptor, int attribute, int type, int64_t wanted, int64_t *count, void *values) {
+  if (!wif_can_plan()) return get_without_cudnn(attribute, type, wanted, count, values);
+  UncompiledPlan *plan = attribute == PLAN_WORKSPACE ? find_uncompiled(descriptor) : NULL;
+  if (!plan) return nvidia.get(descriptor, attribute, type, wanted, count, values);
+  if (count) *count = 1;
+  return *(int64_t *)values = plan->workspace_bytes, SUCCESS;
+}
+
 int cudnnBackendExecute(void) {
   wif_workspaces.unplanned += !wif_can_plan();
   return wif_launch() ? CUDNN_NOT_SUPPORTED : SUCCESS;
-}
-
-// Only cudnn.benchmark asks this, to time its trial of the engines.
-int cudnnGetStream(void *handle, void **stream) {
-  wif_workspaces.trials++;
-  return *stream = NULL, SUCCESS;
 }

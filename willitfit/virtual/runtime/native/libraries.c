@@ -25,13 +25,14 @@ int cublasLtMatmulAlgoGetHeuristic(_ handle, _ operation, _ a, _ b, _ c, _ d, _ 
 
 const char *cudaGetErrorString(int error);
 const char *cusparseGetErrorString(void) { return cudaGetErrorString(NOT_SUPPORTED); }
-const char *ncclGetErrorString(void) { return "the virtual GPU does not support NCCL; use the gloo backend"; }
+__attribute__((weak)) const char *ncclGetErrorString(void) { return "the virtual GPU does not support NCCL; use the gloo backend"; }
 
 // NVIDIA's profiling library can crash without a real driver, even when only asked for a message.
 int cuptiGetVersion(uint32_t *version) { return *version = 0, SUCCESS; }
 int cuptiGetResultString(int status, const char **text) { return *text = "no kernels run on the virtual GPU", SUCCESS; }
 
 int cudnnCreate(void **handle) { return *handle = wif_new_handle(), SUCCESS; }
+int cudnnGetStream(_ handle, void **stream) { return *stream = NULL, SUCCESS; }
 
 typedef struct { int algorithm, status; float ms; size_t scratch_bytes; int deterministic, math, reserved[3]; } Choice;
 
