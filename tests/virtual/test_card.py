@@ -12,8 +12,10 @@ from willitfit.tools import status
 from willitfit.virtual.cards import CARDS
 from willitfit.virtual.runtime import library
 
+ONE_OF_EACH_KIND = ["t4", "a100", "rtx3090", "l4", "h100", "b200", "rtx5090"]
 
-@pytest.mark.parametrize("gpu", CARDS)
+
+@pytest.mark.parametrize("gpu", ONE_OF_EACH_KIND)
 def test_properties_and_context(gpu, on_unused_card):
     printed = on_unused_card(
         """
@@ -21,15 +23,16 @@ def test_properties_and_context(gpu, on_unused_card):
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         print((p.name, p.major, p.minor, p.multi_processor_count, p.total_memory, total_bytes - free_bytes))
         assert (p.warp_size, torch.cuda.device_count(), total_bytes) == (32, 1, p.total_memory)
+        assert p.L2_cache_size == willitfit.device.library.attached_card().l2_bytes
         assert p.max_threads_per_multi_processor in (1024, 1536, 2048)
         assert p.shared_memory_per_multiprocessor >= p.shared_memory_per_block_optin >= 2**16
         """,
         gpu,
     )
-    assert printed.strip() == str(tuple(vars(CARDS[gpu]).values()))
+    assert printed.strip() == str(tuple(vars(CARDS[gpu]).values())[:6])
 
 
-@pytest.mark.parametrize("gpu", CARDS)
+@pytest.mark.parametrize("gpu", ONE_OF_EACH_KIND)
 def test_sorts_and_scans_run_on_every_card(gpu, on_unused_card):
     on_unused_card(
         """

@@ -11,6 +11,8 @@ from willitfit.virtual.runtime import build
 # The wheels leave out the compiler's own headers, which define these marks.
 MARKS = "__host__ __device__ __device_builtin__ __builtin_align__(n) __align__(n) CUDARTAPI CUDART_CB"
 FIELDS = {
+    "uuid": "uuid",
+    "pci_bus": "pciBusID",
     "total_memory": "totalGlobalMem",
     "shared_per_block": "sharedMemPerBlock",
     "registers_per_block": "regsPerBlock",
@@ -35,6 +37,7 @@ ATTRIBUTES = {
     **{f"MaxBlockDim{axis}": f"maxThreadsDim[{index}]" for index, axis in enumerate("XYZ")},
     **{f"MaxGridDim{axis}": f"maxGridSize[{index}]" for index, axis in enumerate("XYZ")},
     "MaxSharedMemoryPerBlock": "sharedMemPerBlock",
+    "PciBusId": "pciBusID",
     "WarpSize": "warpSize",
     "MaxRegistersPerBlock": "regsPerBlock",
     "MaxRegistersPerMultiprocessor": "regsPerMultiprocessor",
@@ -67,11 +70,14 @@ PROGRAM = """
 #include <driver_types.h>
 #define CHECK(claim) if (!(claim)) puts(#claim);
 int wif_fail(int error) {{ return error; }}
+int wif_slot_of(int device) {{ return 3; }}
 static int attribute(int which) {{ int value; return cudaDeviceGetAttribute(&value, which, 0), value; }}
 int main(void) {{
   const Layout *layout = &CUDA_{major};
   struct cudaDeviceProp card;
-  wif_card = (Card){{.major = 8, .minor = 9, .sm_count = 58}};
+  wif_card = (Card){{.major = 8, .minor = 9, .sm_count = 58, .l2_bytes = 1, .threads_per_sm = 2,
+    .blocks_per_sm = 4, .shared_bytes_per_sm = 5, .shared_bytes_per_block = 6, .sm_clock_mhz = 7,
+    .memory_clock_mhz = 11}};
   describe((char *)&card, 0, layout);
   {checks}
 }}
@@ -88,6 +94,8 @@ def mismatches(include, major, folder):
         f"offsetof(KernelAttributes, {ours}) == offsetof(struct cudaFuncAttributes, {theirs})"
         for ours, theirs in KERNEL_FIELDS.items()
     ]
+    claims += ["attribute(cudaDevAttrClockRate) == 7000", "attribute(cudaDevAttrMemoryClockRate) == 11000"]
+    claims += [f"attribute(cudaDevAttr{name})" for name in ("ManagedMemory", "ConcurrentManagedAccess")]
     claims += [f"(int){ours} == (int)cudaError{theirs}" for ours, theirs in ERRORS.items()]
     (folder / "crt").mkdir()
     (folder / "crt/host_defines.h").write_text("".join(f"#define {mark}\n" for mark in MARKS.split()))

@@ -153,10 +153,10 @@ def test_torch_imported_first(setup, other_torch):
     assert "imported before willitfit.setup()" in setup(before="import torch")
 
 
-@pytest.mark.parametrize(("version", "cuda"), [("2.6.0", "12.4"), ("2.11.0", "11.8")])
+@pytest.mark.parametrize(("version", "cuda"), [("2.9.1", "12.8"), ("2.11.0", "11.8")])
 def test_a_torch_that_is_too_old(setup, other_torch, version, cuda):
     other_torch(version, cuda)
-    assert "needs torch 2.9 or later, built for CUDA 12 or 13" in setup()
+    assert "needs torch 2.10 or later, built for CUDA 12 or 13" in setup()
 
 
 def test_an_untested_torch_that_fails_the_self_check(setup, other_torch, tmp_path):

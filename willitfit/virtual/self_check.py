@@ -11,20 +11,19 @@ import sys
 from pathlib import Path
 
 from ..errors import WillItFitError
-from ..machine import TorchBuild, find_torch
+from ..machine import OLDEST_TORCH, TorchBuild, find_torch
 from . import attachment
 from .cards import CARDS
 from .runtime import build
 
 TESTED_RELEASES = ((2, 10), (2, 11), (2, 14), (2, 16))
-_OLDEST_RELEASE = (2, 9)  # the first in which a kernel can be wrapped
 _WAY_OUT = "install a tested release, such as `pip install 'torch==2.14.*'`, or use a real GPU"
 
 
 def require_working(torch: TorchBuild) -> None:
-    if torch.release < _OLDEST_RELEASE or not str(torch.cuda).startswith(("12.", "13.")):
+    if torch.release < OLDEST_TORCH or not str(torch.cuda).startswith(("12.", "13.")):
         raise WillItFitError(
-            "the virtual GPU needs torch 2.9 or later, built for CUDA 12 or 13, and this is "
+            "the virtual GPU needs torch 2.10 or later, built for CUDA 12 or 13, and this is "
             f"torch {torch.version} for CUDA {torch.cuda}: {_WAY_OUT}"
         )
     if torch.release in TESTED_RELEASES and platform.machine() == "x86_64":

@@ -1,4 +1,4 @@
-// The card's memory. It is address space, which costs the host nothing until a value is written.
+// The cards' memory. It is one arena of address space, which costs the host nothing until a value is written.
 #include "runtime.h"
 #include <stdlib.h>
 #include <string.h>
@@ -10,12 +10,15 @@ Range wif_arena;
 static char *next;
 static void *segments, *pinned;
 
-// What this process holds on the card. The figure lives in an anonymous file, so that our
-// nvidia-smi can read it through /proc.
-static size_t unpublished, *used = &unpublished;
+typedef struct { Range extent; int device; } Segment;
 
-size_t wif_used_bytes(void) { return *used; }
-int wif_context_is_open(void) { return next != NULL; }
+// What this process holds on each card. The figures live in an anonymous file, so that our
+// nvidia-smi can read them through /proc.
+static size_t unpublished[MAX_CARDS], *used = unpublished;
+static char has_context[MAX_CARDS];
+
+size_t wif_used_bytes(int slot) { return used[slot]; }
+int wif_context_is_open(int slot) { return has_context[slot]; }
 int wif_on_card(const void *pointer) { return wif_arena.start <= (char *)pointer && (char *)pointer < wif_arena.end; }
 
 int wif_open_arena(void) {
@@ -31,26 +34,28 @@ int wif_open_arena(void) {
 }
 
 // As on a real card, the context takes its share when the card is first used.
-void wif_open_context(void) {
+void wif_open_context(int slot) {
+  if (has_context[slot]) return;
   wif_lock();
   if (!next) {
     int file = memfd_create("willitfit-used-bytes", MFD_CLOEXEC);
-    if (file >= 0 && !ftruncate(file, sizeof *used)) {
-      void *shared = mmap(NULL, sizeof *used, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (file >= 0 && !ftruncate(file, sizeof unpublished)) {
+      void *shared = mmap(NULL, sizeof unpublished, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
       if (shared != MAP_FAILED) used = shared;
     }
-    *used = wif_card.context_bytes;
     next = wif_arena.start;
   }
+  if (!has_context[slot]) used[slot] = wif_card.context_bytes;
+  has_context[slot] = 1;
   wif_unlock();
 }
 
 // Take memory from the card, or give it back if the size is negative. False if it does not fit.
-int wif_charge(int64_t size) {
-  wif_open_context();
+int wif_charge(int slot, int64_t size) {
+  wif_open_context(slot);
   wif_lock();
-  int fits = size < 0 || *used + size <= wif_card.total_bytes;
-  if (fits) *used += size;
+  int fits = size < 0 || used[slot] + size <= wif_card.total_bytes;
+  if (fits) used[slot] += size;
   wif_unlock();
   return fits;
 }
@@ -58,7 +63,7 @@ int wif_charge(int64_t size) {
 // Addresses rise until the arena ends. PyTorch breaks ties between free blocks by address, so
 // the order must be the same in every run.
 void *wif_reserve(size_t size) {
-  wif_open_context();
+  wif_open_context(wif_current_slot());
   wif_lock();
   char *start = NULL;
   for (int laps = 0; !start && laps < 2;) {
@@ -70,24 +75,25 @@ void *wif_reserve(size_t size) {
   }
   if (start && mprotect(start, size, PROT_READ | PROT_WRITE)) start = NULL;
   if (start) {
-    wif_range_add(&segments, start, size, sizeof(Range));
+    ((Segment *)wif_range_add(&segments, start, size, sizeof(Segment)))->device = wif_current_device();
     next = start + size;
   }
   wif_unlock();
   return start;
 }
 
-static size_t release(void *pointer) {
+// Returns the segment that was there, or an empty one.
+static Segment release(void *pointer) {
   wif_lock();
-  Range *segment = wif_range_find(&segments, pointer, 1);
-  size_t size = segment ? segment->end - segment->start : 0;
-  if (segment) {
-    madvise(segment->start, size, MADV_DONTNEED);
-    mprotect(segment->start, size, PROT_NONE);
-    wif_range_remove(&segments, segment);
+  Segment *found = wif_range_find(&segments, pointer, 1), segment = found ? *found : (Segment){0};
+  if (found) {
+    size_t size = segment.extent.end - segment.extent.start;
+    madvise(segment.extent.start, size, MADV_DONTNEED);
+    mprotect(segment.extent.start, size, PROT_NONE);
+    wif_range_remove(&segments, found);
   }
   wif_unlock();
-  return size;
+  return segment;
 }
 
 void wif_release(void *pointer) { release(pointer); }
@@ -95,21 +101,24 @@ void wif_release(void *pointer) { release(pointer); }
 int cudaMalloc(void **pointer, size_t size) {
   *pointer = NULL;
   if (!size) return SUCCESS;
-  if (size > wif_card.total_bytes || !wif_charge(size)) return wif_fail(OUT_OF_MEMORY);
+  if (size > wif_card.total_bytes || !wif_charge(wif_current_slot(), size)) return wif_fail(OUT_OF_MEMORY);
   if ((*pointer = wif_reserve(size))) return SUCCESS;
-  wif_charge(-(int64_t)size);
+  wif_charge(wif_current_slot(), -(int64_t)size);
   return wif_fail(wif_refuse("this much memory on a host that limits a process's address space", NOT_SUPPORTED));
 }
 
 int cudaFree(void *pointer) {
-  wif_charge(-(int64_t)release(pointer));
+  if (wif_free_managed(pointer)) return SUCCESS;
+  Segment segment = release(pointer);
+  if (segment.extent.start) wif_charge(wif_slot_of(segment.device), segment.extent.start - segment.extent.end);
+  else wif_open_context(wif_current_slot());  // programs call cudaFree(NULL) for this effect
   return SUCCESS;
 }
 
 int cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
-  wif_open_context();
+  wif_open_context(wif_current_slot());
   *total_bytes = wif_card.total_bytes;
-  *free_bytes = wif_card.total_bytes - *used;
+  *free_bytes = wif_card.total_bytes - used[wif_current_slot()];
   return SUCCESS;
 }
 
@@ -133,6 +142,9 @@ int cudaMemcpy(void *to, const void *from, size_t size) {
 }
 
 int cudaMemcpyAsync(void *to, const void *from, size_t size) { return cudaMemcpy(to, from, size); }
+int cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device, size_t size) {
+  return cudaMemcpy(to, from, size);
+}
 
 int cudaMemset(void *to, int byte, size_t size) {
   if (!wif_this_thread.in_operator) {
@@ -178,7 +190,9 @@ int cudaPointerGetAttributes(PointerAttributes *attributes, const void *pointer)
   enum { UNREGISTERED, HOST, DEVICE };
   wif_lock();
   int type = wif_on_card(pointer) ? DEVICE : wif_range_find(&pinned, pointer, 1) ? HOST : UNREGISTERED;
+  Segment *segment = wif_range_find(&segments, pointer, 1);
+  int device = segment ? segment->device : 0;
   wif_unlock();
-  *attributes = (PointerAttributes){type, 0, type ? pointer : NULL, type == DEVICE ? NULL : pointer};
+  *attributes = (PointerAttributes){type, device, type ? pointer : NULL, type == DEVICE ? NULL : pointer};
   return SUCCESS;
 }
