@@ -14,3 +14,5 @@ class Verdict:
     printed: str = ""  # for the instructor alone: it may show the hidden tests' sizes
     review: str = ""  # why this is no verdict after all
     stopped: str = ""  # the kind of stop, if the kernel did not survive
+    review_line: str = ""  # the student's line that the review is about, with its cell
+    ran: str = ""  # all of the student's code that ran for this verdict

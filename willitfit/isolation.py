@@ -3,7 +3,8 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
@@ -67,17 +68,23 @@ def standard_settings() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_stderr() -> Iterator[None]:
+def quiet_stderr() -> Iterator[Callable[[], str]]:
     """nbgrader gives no points to a cell that writes to stderr, and PyTorch logs each OOM there.
 
-    Python's warnings go to stdout instead. What C++ writes to descriptor 2 is dropped.
+    Python's warnings go to stdout instead. What C++ and CUDA write to descriptor 2 is kept aside,
+    and the function that this yields returns it.
     """
     sys.stderr.flush()
     saved = os.dup(2)
     try:
-        with open(os.devnull, "w") as nowhere, patch.object(sys.stderr, "write", sys.stdout.write):
-            os.dup2(nowhere.fileno(), 2)
-            yield
+        with tempfile.TemporaryFile() as aside, patch.object(sys.stderr, "write", sys.stdout.write):
+            os.dup2(aside.fileno(), 2)
+
+            def written() -> str:
+                aside.seek(0)
+                return aside.read().decode(errors="replace")
+
+            yield written
     finally:
         os.dup2(saved, 2)
         os.close(saved)

@@ -1,21 +1,26 @@
-"""Assertions on GPU memory, and on results, that fail in plain words."""
+"""Assertions on GPU memory, and on results, that fail in plain words.
+
+A cause is tied to what was seen. `mistakes={cause: value}` names a cause only when the answer is the
+value that this mistake gives, and `too_low` and `too_high` go by the sign of the error. A plain
+`cause` is shown for any failure that no mistake explains, so it should hold for all of them.
+"""
 
 import math
-import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
-from ..device import values_skipped
-from ..errors import WillItFitError
 from ..measuring.budgets import budget, room_bytes
 from ..measuring.measurement import Measurement, measure
 from ..units import format_bytes, parse_bytes
+from . import alive, causes, observations
+from .closeness import differences, plain_number
 
 Relation = Literal["at most", "at least", "equal", "fits"]
+_MISTAKE_TOLERANCE = 0.05  # for a measured size, which the allocator rounds
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class CheckFailed(AssertionError):
     ) -> None:
         super().__init__(message)
         self.message, self.cause, self.section, self.figure = message, cause, section, figure
+        self.traceable = False  # whether the allocator's history can say more
+        observations.note("refused", message)  # even if the answer catches it
 
     def __str__(self) -> str:
         parts = [("", self.message), ("Likely cause: ", self.cause), ("Read: ", self.section)]
@@ -67,32 +74,91 @@ def require(condition: object, message: str, *, cause: str = "") -> None:
         raise CheckFailed(message, cause)
 
 
-def _judge(figure: Figure, holds: bool, cause: str) -> None:
+def _holds(figure: Figure) -> bool:
+    """Record a comparison, and make it."""
     if recorded is not None:
         recorded.append(figure)
-    if not holds:
-        raise CheckFailed(str(figure), cause, figure=figure)
+    numbers = figure.measured_bytes, figure.allowed_bytes, figure.tolerance
+    observations.note(figure.relation, figure.label, *numbers)
+    return observations.holds(figure.relation, *numbers)
 
 
-def assert_at_most(label: str, measured_bytes: int, budget_bytes: float | str, *, cause: str = "") -> None:
+def _mistake(figure: Figure, mistakes: Mapping[str, float] | None) -> str:
+    """The mistake whose size is nearest to the one found, if it is near."""
+    tolerance = figure.tolerance if figure.relation == "equal" else _MISTAKE_TOLERANCE
+    near = {
+        cause: abs(figure.measured_bytes - size_bytes)
+        for cause, size_bytes in (mistakes or {}).items()
+        if observations.holds("equal", figure.measured_bytes, round(size_bytes), tolerance)
+    }
+    return min(near, key=near.__getitem__, default="")
+
+
+def _judge(figure: Figure, cause: str, mistakes: Mapping[str, float] | None = None) -> None:
+    if not _holds(figure):
+        raise CheckFailed(str(figure), _mistake(figure, mistakes) or cause, figure=figure)
+
+
+@contextmanager
+def _naming_what_is_alive(measured: Measurement, *, at_peak: bool) -> Iterator[None]:
+    try:
+        yield
+    except CheckFailed as failure:
+        failure.traceable = True
+        failure.message += alive.describe(measured, at_peak=at_peak)
+        raise
+
+
+def assert_at_most(
+    label: str,
+    measured_bytes: int,
+    budget_bytes: float | str,
+    *,
+    cause: str = "",
+    mistakes: Mapping[str, float] | None = None,
+) -> None:
     """Fail if a size that you measured is over its budget."""
     limit_bytes = parse_bytes(budget_bytes) if budget_bytes else 0
-    _judge(Figure(label, measured_bytes, limit_bytes, "at most"), measured_bytes <= limit_bytes, cause)
+    _judge(Figure(label, measured_bytes, limit_bytes, "at most"), cause, mistakes)
 
 
-def assert_at_least(label: str, measured_bytes: int, least_bytes: float, *, cause: str = "") -> None:
+def assert_at_least(
+    label: str,
+    measured_bytes: int,
+    least_bytes: float,
+    *,
+    cause: str = "",
+    mistakes: Mapping[str, float] | None = None,
+) -> None:
     """Doing nothing needs no memory. A floor shows that the work was done, and on the GPU."""
-    _judge(Figure(label, measured_bytes, int(least_bytes), "at least"), measured_bytes >= least_bytes, cause)
+    _judge(Figure(label, measured_bytes, math.ceil(least_bytes), "at least"), cause, mistakes)
 
 
-def assert_peak(measured: Measurement, budget_bytes: float | str, *, cause: str = "") -> None:
-    """Fail with, say, "peak 1.42 GiB, budget 1.00 GiB" if the measured block needed more than that."""
-    assert_at_most("peak", measured.peak_bytes, budget_bytes, cause=cause)
+def assert_peak(
+    measured: Measurement,
+    budget_bytes: float | str,
+    *,
+    cause: str = "",
+    mistakes: Mapping[str, float] | None = None,
+) -> None:
+    """Fail with, say, "peak 1.42 GiB, budget 1.00 GiB" if the measured block needed more than that.
+
+    In a lab's check, the failure also lists what was alive at the peak, and the lines that made it.
+    """
+    with _naming_what_is_alive(measured, at_peak=True):
+        assert_at_most("peak", measured.peak_bytes, budget_bytes, cause=cause, mistakes=mistakes)
 
 
-def assert_held(measured: Measurement, budget_bytes: float | str, *, cause: str = "") -> None:
+def assert_held(
+    measured: Measurement,
+    budget_bytes: float | str,
+    *,
+    cause: str = "",
+    mistakes: Mapping[str, float] | None = None,
+) -> None:
     """Fail if the measured block left more than `budget_bytes` allocated."""
-    assert_at_most("held", measured.held_bytes, budget_bytes, cause=cause)
+    with _naming_what_is_alive(measured, at_peak=False):
+        assert_at_most("held", measured.held_bytes, budget_bytes, cause=cause, mistakes=mistakes)
 
 
 @contextmanager
@@ -106,11 +172,17 @@ def assert_fits(budget_bytes: float | str, *, cause: str = "") -> Iterator[Measu
         except torch.OutOfMemoryError:
             ran_out = True
     if not ran_out:
-        _judge(Figure("peak", measured.peak_bytes, limit_bytes, "fits"), True, cause)
+        _holds(Figure("peak", measured.peak_bytes, limit_bytes, "fits"))
         return
     require(measured.refused_bytes, "an OutOfMemoryError was raised, but the allocator refused nothing")
     wanted_bytes = measured.peak_reserved_bytes + measured.refused_bytes[-1]
-    _judge(Figure("out of memory: asked for at least", wanted_bytes, limit_bytes, "fits"), False, cause)
+    with _naming_what_is_alive(measured, at_peak=True):
+        _refuse(Figure("out of memory: asked for at least", wanted_bytes, limit_bytes, "fits"), cause)
+
+
+def _refuse(figure: Figure, cause: str) -> None:
+    _holds(figure)
+    raise CheckFailed(str(figure), cause, figure=figure)
 
 
 def _attempt(work: Callable[[], object]) -> tuple[Measurement, bool]:
@@ -128,24 +200,22 @@ def assert_runs(label: str, work: Callable[[], object], *, cause: str = "") -> N
     if not fitted:
         held, more = format_bytes(measured.peak_bytes), format_bytes(sum(measured.refused_bytes[-1:]))
         raise CheckFailed(f"{label} runs out of memory: it held {held} and asked for {more} more", cause)
-    _judge(Figure(f"{label} fits: peak", measured.peak_bytes, room_bytes(), "fits"), True, cause)
+    _holds(Figure(f"{label} fits: peak", measured.peak_bytes, room_bytes(), "fits"))
 
 
 def assert_runs_out(label: str, work: Callable[[], object], *, cause: str = "") -> None:
     """Under the budget that is in force, `work()` must not fit."""
     measured, fitted = _attempt(work)
     if fitted:
-        _judge(Figure(f"{label} fits too: peak", measured.peak_bytes, room_bytes(), "fits"), False, cause)
+        _refuse(Figure(f"{label} fits too: peak", measured.peak_bytes, room_bytes(), "fits"), cause)
 
 
 def as_number(answer: object, what: str) -> float:
     """An answer that has to be a number, as a plain one: no object gets to decide what it equals."""
-    if isinstance(answer, torch.Tensor) and answer.numel() == 1:
-        answer = answer.item()
-    if isinstance(answer, bool) or not isinstance(answer, numbers.Real) or not math.isfinite(answer):
+    if (number := plain_number(answer)) is None:
         cause = "the function has no `return`" if answer is None else ""
         raise CheckFailed(f"{what} should be a number, but it is {repr(answer)[:80]}", cause)
-    return float(answer)
+    return number
 
 
 def as_count(answer: object, what: str) -> int:
@@ -156,41 +226,51 @@ def as_count(answer: object, what: str) -> int:
 
 
 def assert_bytes(
-    label: str, answer: object, measured_bytes: int, *, tolerance: float = 0.0, cause: str = ""
+    label: str,
+    answer: object,
+    measured_bytes: int,
+    *,
+    tolerance: float = 0.0,
+    cause: str = "",
+    mistakes: Mapping[str, float] | None = None,
+    too_low: str = "",
+    too_high: str = "",
 ) -> None:
     """Compare a predicted size with a measured one: exactly, or within a share `tolerance` of it."""
-    answer_bytes = round(as_number(answer, label))
-    figure = Figure(label, answer_bytes, measured_bytes, "equal", tolerance)
-    _judge(figure, abs(answer_bytes - measured_bytes) <= tolerance * abs(measured_bytes), cause)
-
-
-def assert_close(label: str, actual: Any, expected: Any, *, tolerance: float = 1e-6, cause: str = "") -> None:
-    """Compare tensors, or lists or dicts of them. The error is a share of each expected tensor's norm."""
-    if isinstance(expected, Mapping):
-        require(
-            isinstance(actual, Mapping) and set(actual) == set(expected), f"{label}: other keys", cause=cause
-        )
-        actual, expected = [actual[key] for key in expected], list(expected.values())
-    if isinstance(expected, Sequence):
-        same_length = isinstance(actual, Sequence) and len(actual) == len(expected)
-        require(same_length, f"{label}: expected {len(expected)} values", cause=cause)
-        for one, other in zip(actual, expected, strict=True):
-            assert_close(label, one, other, tolerance=tolerance, cause=cause)
+    number = as_number(answer, label)
+    figure = Figure(label, round(number), measured_bytes, "equal", tolerance)
+    if _holds(figure):
         return
-    if not isinstance(expected, torch.Tensor):
-        actual, expected = (
-            torch.tensor(as_number(x, label), dtype=torch.float64) for x in (actual, expected)
-        )
-    found = "nothing" if actual is None else f"a value of type {type(actual).__name__}"
-    require(isinstance(actual, torch.Tensor), f"{label}: expected a tensor, found {found}", cause=cause)
-    shapes = f"{label}: shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
-    require(actual.shape == expected.shape, shapes, cause=cause)
-    if values_skipped(expected):  # zeros would match zeros
-        raise WillItFitError(
-            f"{label}: the expected values were never computed, so compare at a smaller size"
-        )
-    require(not values_skipped(actual), f"{label}: never computed", cause="it comes from sizes_only()")
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    error, scale = (actual - expected).norm().item(), expected.norm().item()
-    off_by = f"{100 * error / scale:.3g}%" if scale else f"{error:.3g}"
-    require(error <= tolerance * scale, f"{label}: off by {off_by} from the plain computation", cause=cause)
+    by_sign = too_low if number < measured_bytes else too_high
+    seen = _mistake(figure, mistakes) or _both(causes.of_size(number, measured_bytes, tolerance), cause)
+    if by_sign and seen == cause:
+        seen = by_sign
+    raise CheckFailed(_both(str(figure), causes.distance(number, measured_bytes)), seen, figure=figure)
+
+
+def _both(first: str, second: str) -> str:
+    return "; ".join(filter(None, [first, second])).replace("?; ", "? ")
+
+
+def assert_close(
+    label: str,
+    actual: Any,
+    expected: Any,
+    *,
+    tolerance: float = 1e-6,
+    cause: str = "",
+    mistakes: Mapping[str, Any] | None = None,
+) -> None:
+    """Compare tensors, or lists or dicts of them. The error is a share of each expected tensor's norm.
+
+    A value in `mistakes` may be a function of no arguments, which is called only after a failure.
+    """
+    for difference in differences(label, actual, expected, tolerance):
+        if not difference.message:
+            observations.note("close", label, difference.error, difference.scale, tolerance)
+            continue
+        for mistake, value in (mistakes or {}).items():
+            others = differences(label, actual, value() if callable(value) else value, tolerance)
+            if not any(other.message for other in others):
+                raise CheckFailed(difference.message, mistake)
+        raise CheckFailed(difference.message, _both(difference.cause, cause))

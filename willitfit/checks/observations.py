@@ -1,0 +1,78 @@
+"""What a check saw, as plain numbers. The grader judges these itself, in another process."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_OURS = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
+
+
+@dataclass
+class Activity:
+    """What ran since the comparison before. Only the grader counts arithmetic and follows branches."""
+
+    multiply_adds: int = 0
+    rows: int = 0  # fed to the modules that `watch_batches` watched
+    cut_short: bool = False  # whether it ended a loop early
+    branches: set[tuple[str, int, int, bool]] = field(default_factory=set)  # file, line, column, way taken
+
+
+@dataclass
+class Observation:
+    """One comparison. For the kind "close", `found` is the error and `expected` the expected values' norm."""
+
+    kind: str  # a figure's relation, "close", or "refused" for any other failure
+    label: str
+    place: str  # the line of the check that made it
+    found: float = 0
+    expected: float = 0
+    tolerance: float = 0.0
+    activity: Activity = field(default_factory=Activity)
+
+
+activity = Activity()
+_open: list[list[Observation]] = []
+
+
+@contextlib.contextmanager
+def collected(into: list[Observation]) -> Iterator[None]:
+    global activity
+    activity = Activity()
+    _open.append(into)
+    try:
+        yield
+    finally:
+        _open.pop()
+
+
+def note(kind: str, label: str, found: float = 0, expected: float = 0, tolerance: float = 0.0) -> None:
+    global activity
+    if not _open:
+        return
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    _open[-1].append(Observation(kind, label, place, found, expected, tolerance, activity))
+    activity = Activity()
+
+
+def note_batches(rows: int, cut_short: bool) -> None:
+    activity.rows += rows
+    activity.cut_short |= cut_short
+
+
+def holds(kind: str, found: float, expected: float, tolerance: float = 0.0) -> bool:
+    """The rule for each kind of comparison. NaN never holds."""
+    if kind == "at most":
+        return found <= expected
+    if kind == "at least":
+        return found >= expected
+    if kind == "equal":
+        return abs(found - expected) <= tolerance * abs(expected)
+    if kind == "close":
+        return found <= tolerance * expected
+    return kind == "fits"  # the allocator has judged that one
