@@ -5,7 +5,7 @@ parts:
     chapters:
       - {file: book/start-here, title: "0. Start here"}
       - {file: book/anatomy, title: "1. Memory anatomy ★"}
-      - {file: book/activations, title: "2. Activations"}
+      - {file: book/activations, title: "2. Activations ★"}
       - {file: book/mini-batching, title: "3. Mini-batching ★"}
       - {file: book/width-and-depth, title: "4. Width and depth"}
       - {file: book/optimizer-state, title: "5. Optimizer state ★"}
@@ -18,7 +18,9 @@ parts:
       - {file: book/allocator, title: "10. The allocator"}
       - {file: book/transformers, title: "11. Transformers"}
       - {file: book/multi-gpu, title: "12. More than one GPU"}
-      - {file: book/will-it-fit, title: "13. Will it fit?"}
+      - {file: book/quantization, title: "13. Quantization"}
+      - {file: book/compile, title: "14. torch.compile"}
+      - {file: book/will-it-fit, title: "15. Will it fit?"}
   - caption: Appendices
     chapters:
       - file: book/cheat-sheet

@@ -32,10 +32,10 @@ def write_if_changed(path: Path, text: str) -> None:
 def build(pages: list[Path], folder: Path, reuse: bool) -> int:
     """Build `pages` in a copy of the book under `folder`. Returns Jupyter Book's exit status."""
     (folder / "book").mkdir(parents=True, exist_ok=True)
-    for name in ("book/_ext", "book/_static", "exercises", "_toc.yml"):
+    for name in ("book/_ext", "book/_static", "book/drawings", "exercises", "_toc.yml"):
         if not (folder / name).is_symlink():
             (folder / name).symlink_to(ROOT / name)
-    texts = {page.stem: page.read_text(encoding="utf-8") for page in pages}
+    texts = {page.stem: page.read_text(encoding="utf-8") for page in [*pages, ROOT / "book" / "glossary.md"]}
     for name in re.findall(r"book/([\w-]+)", (ROOT / "_toc.yml").read_text(encoding="utf-8")):
         text = texts.get(name) or headings_of(ROOT / "book" / f"{name}.md")
         write_if_changed(folder / "book" / f"{name}.md", text)
@@ -55,7 +55,7 @@ def photograph(html: Path, folder: Path) -> None:
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         tab.goto(html.as_uri())
-        tab.evaluate("document.querySelectorAll('details.answer').forEach(answer => answer.open = true)")
+        tab.evaluate("document.querySelectorAll('.answer, .option').forEach(fold => fold.open = true)")
         for view, (width, height) in VIEWS.items():
             tab.set_viewport_size({"width": width, "height": height})
             for theme in ("light", "dark"):

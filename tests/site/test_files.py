@@ -8,6 +8,8 @@ import re
 import subprocess
 import sys
 import tarfile
+import zipfile
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import nbformat
@@ -52,13 +54,39 @@ def test_a_chapter_says_which_gpu_and_torch_it_ran_on(site, chapter):
     assert re.search(r"\b(real|virtual)\b.*torch \d", first_output, re.S)
 
 
-def test_a_chapter_has_an_overview_a_figure_and_key_points(site, root):
+def test_a_chapter_has_all_its_parts(site, root):
     contents = (root / "_toc.yml").read_text(encoding="utf-8")
     numbered = re.findall(r'book/([\w-]+), title: "\d', contents)
-    assert len(numbered) == 14
+    assert len(numbered) == 16
     for name in numbered:
-        for part in (".overview", ".predict details.answer", ".cell_output [role=img]", ".keypoints"):
+        for part in (
+            ".overview",
+            ".predict details.answer",
+            ".cell_output [role=img]",
+            ".drawing",
+            ".quiz",
+            ".keypoints",
+        ):
             assert parsed(site / "book" / f"{name}.html").select_one(part), f"{name} lacks {part}"
+
+
+def test_a_term_links_to_the_glossary_once_and_where_it_first_appears(site):
+    article = parsed(site / "book" / "start-here.html").select_one("article")
+    [link] = article.select('a[href="glossary.html#term-VRAM"]')
+    assert "VRAM" not in "".join(link.find_parent("p").get_text().partition(link.get_text())[0])
+    assert link.find_parent("p") is next(each for each in article.select("p") if "VRAM" in each.get_text())
+
+
+def test_the_sites_wheel_answers_with_no_clone(site, tmp_path):
+    link = parsed(site / "book" / "index.html").select_one('a[href$=".whl"]')
+    with zipfile.ZipFile(site / "book" / link["href"]) as wheel:
+        wheel.extractall(tmp_path)
+    code = "import willitfit.cli as cli; print(cli.__file__); cli.main(['run', '--help'])"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert str(tmp_path) in printed and "--sizes-only" in printed
+    package = Path(__file__).parents[2] / "willitfit"
+    sources = {path.relative_to(package) for path in package.rglob("*.*") if path.suffix != ".pyc"}
+    assert [path for path in sources if not (tmp_path / "willitfit" / path).exists()] == []
 
 
 def read_self_contained(path):
@@ -79,6 +107,8 @@ def test_a_chapter_downloads_with_its_visible_code_and_plain_markdown(site, chap
     assert all(source in cell.source for source, cell in zip(visible, code, strict=True))
     text = "\n".join(cell.source for cell in notebook.cells)
     assert not re.search(r":::|\{glue|myst_nb|\]\([\w-]+\.md", text)
+    drawings = parsed(site / "book" / f"{chapter.stem}.html").select("svg.drawn")
+    assert len(re.findall(r'<img src="data:image/png;base64,[^"]+" alt="[^"]', text)) == len(drawings)
     prose = text.replace("\\", "")
     for number in parsed(site / "book" / f"{chapter.stem}.html").select(".pasted-text"):
         assert number.get_text() in prose

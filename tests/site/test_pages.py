@@ -41,6 +41,18 @@ FAINT = """() => {
     }).map(node => node.outerHTML.slice(0, 100));
 }"""
 
+# Text in a drawing that leaves the drawing, or covers other text.
+CROWDED = """() => [...document.querySelectorAll('svg.drawn')].flatMap(svg => {
+    const frame = svg.getBoundingClientRect(), texts = [...svg.querySelectorAll('text')];
+    const boxes = texts.map(text => text.getBoundingClientRect());
+    const shared = (a, b, low, high) => Math.min(a[high], b[high]) - Math.max(a[low], b[low]);
+    return texts.filter((text, i) => shared(boxes[i], frame, 'left', 'right') < boxes[i].width - 1
+        || shared(boxes[i], frame, 'top', 'bottom') < boxes[i].height - 2
+        || boxes.some((other, j) => j < i && shared(boxes[i], other, 'left', 'right') > 1
+            && shared(boxes[i], other, 'top', 'bottom') > 3)
+    ).map(text => text.textContent);
+})"""
+
 
 def test_page_is_legible_everywhere(tab, page_name):
     tab.emulate_media(color_scheme="dark")
@@ -54,6 +66,7 @@ def test_page_is_legible_everywhere(tab, page_name):
     assert tab.evaluate(CUT_OFF) == []
     assert tab.evaluate(UNLABELLED) == []
     assert tab.evaluate(FAINT) == []
+    assert tab.evaluate(CROWDED) == []
 
 
 @pytest.mark.parametrize(
@@ -62,8 +75,9 @@ def test_page_is_legible_everywhere(tab, page_name):
         (UNLABELLED, "<svg></svg>"),
         (CUT_OFF, '<div style="width: 2000px">wide</div>'),
         (FAINT, '<p style="color: #ddd">faint</p>'),
+        (CROWDED, '<svg class="drawn"><text y="20">over</text><text y="22">under</text></svg>'),
     ],
-    ids=["unlabelled", "cut off", "faint"],
+    ids=["unlabelled", "cut off", "faint", "crowded"],
 )
 def test_the_checks_see_a_planted_fault(tab, check, fault):
     tab.goto("book/help.html")
@@ -88,7 +102,7 @@ def test_an_answer_unfolds_by_mouse_and_by_keyboard(tab):
     expect(text).to_be_hidden()
 
 
-def test_search_finds_a_chapter(tab):
+def test_the_search_box_leads_to_a_chapter(tab):
     tab.goto("book/index.html")
     tab.locator(".search-button-field:visible").first.click()
     tab.keyboard.type("checkpointing")

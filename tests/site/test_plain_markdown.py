@@ -19,6 +19,20 @@ def test_an_answer_stays_folded_inside_its_box():
     )
 
 
+def test_a_prediction_lists_its_choices():
+    html = render("::::{predict}\n:choices: All | None\n:right: 2\n\nFreed?\n:::{answer}\nNone.\n:::\n::::")
+    assert "<p>Freed?</p><ul><li>All</li><li>None</li></ul><details>" in html
+
+
+def test_a_quiz_folds_the_explanation_of_each_option():
+    html = render(
+        ":::{quiz}\n:right: 2\n\nWhich?\n\n"
+        "- `a`\n  - It is\n    a copy.\n- b\n  - A {term}`view <View>`.\n:::"
+    )
+    assert "<code>a</code></p><details><summary>Check</summary><p>No. It is a copy.</p></details>" in html
+    assert "<p>Right. A view.</p>" in html
+
+
 def test_code_is_left_alone():
     assert "[a](b.md) {doc}`x`:::" in render("```text\n[a](b.md) {doc}`x`\n:::\n```")
     assert render("`layers[0](x.md)`") == "<p><code>layers[0](x.md)</code></p>"

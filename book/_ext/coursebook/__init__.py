@@ -3,10 +3,40 @@
 from sphinx.application import Sphinx
 from sphinx.util.typing import ExtensionMetadata
 
-from . import addresses, boxes, buttons, calculator, downloads, execution, figures, maths
+from . import (
+    addresses,
+    boxes,
+    buttons,
+    calculator,
+    downloads,
+    drawings,
+    execution,
+    figures,
+    glossary_links,
+    maths,
+    questions,
+    search,
+    slides,
+    wheel,
+)
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:
-    for module in (addresses, boxes, buttons, calculator, downloads, execution, figures, maths):
+    for module in (
+        addresses,
+        boxes,
+        buttons,
+        calculator,
+        downloads,
+        drawings,
+        execution,
+        figures,
+        glossary_links,
+        maths,
+        questions,
+        search,
+        slides,
+        wheel,
+    ):
         module.setup(app)
     return {"parallel_read_safe": True, "parallel_write_safe": True}

@@ -36,6 +36,10 @@ def chapter_path(page: str) -> str:
     return f"notebooks/chapter-{page}.ipynb"  # many a lab has its chapter's name, and both get downloaded
 
 
+def slides_path(page: str) -> str:
+    return f"slides/{page}.html"
+
+
 def lab_path(lab: str) -> str:
     return f"labs/{lab}.ipynb"
 

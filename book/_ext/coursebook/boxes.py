@@ -1,4 +1,4 @@
-"""The boxes that every chapter uses: overview, predict, challenge, answer and keypoints."""
+"""The boxes that every chapter uses: overview, challenge, answer and keypoints."""
 
 from html import escape
 
@@ -10,6 +10,7 @@ from sphinx.util.docutils import SphinxDirective
 TITLES = {
     "overview": "In this chapter",
     "predict": "Predict",
+    "quiz": "Question",
     "challenge": "Challenge",
     "keypoints": "Key points",
     "answer": "Answer",
@@ -57,6 +58,6 @@ class Answer(Box):
 
 
 def setup(app: Sphinx) -> None:
-    for kind in ("overview", "predict", "challenge", "keypoints"):
+    for kind in ("overview", "challenge", "keypoints"):
         app.add_directive(kind, Box)
     app.add_directive("answer", Answer)

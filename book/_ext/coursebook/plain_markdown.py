@@ -7,6 +7,9 @@ from html import escape
 
 from .addresses import Repository, lab_path
 from .boxes import TITLES, title_of
+from .drawings import as_image
+from .questions import choices_of, verdict_of
+from .wheel import WHEEL
 
 FENCE = re.compile(r"(\s*)(:{3,}|`{3,}(?!.*`)|~{3,})\s*(?:\{([\w:-]+)\})?\s*(.*)")
 OPTION = re.compile(r"\s*:([\w-]+):\s*(.*)")
@@ -51,6 +54,13 @@ class Converter:
             options[option[1]] = option[2]
             body = body[1:]
         text = self.convert("\n".join(body))
+        if kind == "drawing":
+            return f"\n{as_image(argument)}\n\n{text}\n\n"
+        if kind == "quiz":
+            text = _folded_options(text, int(options["right"]))
+        if "choices" in options:
+            listed = "".join(f"- {choice}\n" for choice in choices_of(options["choices"]))
+            text = text.replace("<details>", f"{listed}\n<details>", 1)
         if kind == "answer":
             summary = escape(title_of(kind, argument))
             return f"\n<details><summary>{summary}</summary>\n\n{text}\n\n</details>\n\n"
@@ -94,11 +104,30 @@ class Converter:
         role, _, content = span.groups()
         if role is None:
             return span[0]
+        if role == "term":
+            return self._link(content.partition("<")[0].strip(), "glossary", "")
+        if role == "wheel":
+            return (
+                f"[{content}]({self.repository.site_url(f'wheel/{WHEEL}')})" if self.repository else content
+            )
         if role == "handout":
             return self._handout(content)
         if role == "glue:text" and content in self.glued:
             return re.sub(r"([\\`*_\[\]<|$])", r"\\\1", self.glued[content])
         raise Unsupported(f"the role {span[0]}")
+
+
+def _folded_options(text: str, right: int) -> str:
+    """A quiz's options as a list, with the explanation of each folded under it."""
+    question, *options = re.split(r"^- ", text, flags=re.M)
+    items = []
+    for number, option in enumerate(options, 1):
+        line, explanation = (
+            " ".join(part.split()) for part in re.split(r"^ +- ", option, maxsplit=1, flags=re.M)
+        )
+        verdict = verdict_of(number == right) + explanation
+        items.append(f"- {line}\n  <details><summary>Check</summary>\n\n  {verdict}\n\n  </details>")
+    return "\n".join([question, *items])
 
 
 def _until(marker: str, lines: Iterator[str]) -> Iterator[str]:

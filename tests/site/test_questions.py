@@ -1,0 +1,100 @@
+"""Predictions, quizzes, frames and slides in a real browser, worked from the keyboard."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+
+@pytest.mark.parametrize(
+    ("typed", "unit", "verdict"),
+    [
+        ("148", "MiB", "Your guess was right."),
+        ("1.5", "GiB", "Your guess was 10 times too high."),
+        ("1,5", "GiB", "Your guess was 10 times too high."),
+        ("1,480", "MiB", "Your guess was 10 times too high."),
+        ("111", "MiB", "Your guess was 25% too low."),
+        ("0", "MiB", "Your guess was too low."),
+    ],
+)
+def test_a_guess_is_compared_with_the_measurement(tab, typed, unit, verdict):
+    tab.goto("book/start-here.html")
+    box = tab.locator(".predict").first
+    box.get_by_label("Unit").select_option(unit)
+    box.get_by_label("Your guess").focus()
+    tab.keyboard.type(f"{typed}\n")
+    expect(box.locator("output")).to_have_text(f"Measured: 148 MiB. {verdict}")
+    expect(box.locator(".answer p")).to_be_visible()
+
+
+def test_a_guess_that_is_no_number_gives_nothing_away(tab):
+    tab.goto("book/start-here.html")
+    box = tab.locator(".predict").first
+    box.get_by_label("Your guess").fill("lots")
+    tab.keyboard.press("Enter")
+    expect(box.locator("output")).to_contain_text("Type a number")
+    expect(box.locator(".answer p")).to_be_hidden()
+
+
+def test_of_a_predictions_choices_one_is_right(tab):
+    tab.goto("book/anatomy.html")
+    box = tab.locator(".predict:has([type=radio])").first
+    verdicts = []
+    box.get_by_role("radio").first.focus()
+    for _ in range(box.get_by_role("radio").count()):
+        tab.keyboard.press("ArrowDown")
+        tab.keyboard.press("Enter")
+        verdicts.append(box.locator("output").inner_text().endswith("was right."))
+    assert sorted(verdicts)[-2:] == [False, True]
+
+
+def test_a_quiz_explains_each_option_and_counts_first_tries(tab):
+    tab.goto("book/start-here.html")
+    wrong, right = tab.locator(".quiz").first.locator("details").all()[:2]
+    wrong.locator("summary").focus()
+    tab.keyboard.press("Enter")
+    expect(wrong.get_by_text("No.", exact=True)).to_be_visible()
+    expect(tab.locator(".quiz-score")).to_contain_text("0 of 1")
+    tab.keyboard.press("Tab")
+    tab.keyboard.press("Space")
+    expect(right.get_by_text("Right.", exact=True)).to_be_visible()
+    tab.locator(".quiz").nth(1).locator("[data-right=true] summary").click()
+    expect(tab.locator(".quiz-score")).to_contain_text("1 of 2")
+
+
+def test_paper_has_the_answers_and_no_form(tab):
+    tab.goto("book/start-here.html")
+    tab.emulate_media(media="print")
+    try:
+        expect(tab.locator("form.guess").first).to_be_hidden()
+        assert tab.locator(".predict .answer p").first.evaluate("answer => answer.checkVisibility()")
+    finally:
+        tab.emulate_media(media="screen")
+
+
+@pytest.mark.parametrize("name", ["anatomy", "checkpointing", "allocator"])
+def test_the_arrow_keys_step_through_a_recorded_run(tab, name):
+    tab.goto(f"book/{name}.html")
+    frames = tab.locator(".wif-frames").first
+    shown = frames.locator(".wif-frame:visible")
+    expect(shown).to_have_text(re.compile(r"^1\."))
+    frames.get_by_role("radio").first.focus()
+    tab.keyboard.press("ArrowRight")
+    expect(shown).to_have_text(re.compile(r"^2\."))
+
+
+def test_the_guide_links_a_deck_for_each_chapter_whose_slides_fit(tab):
+    tab.goto("book/instructors.html")
+    decks = tab.locator(".decks a").evaluate_all("links => links.map(link => link.href)")
+    assert len(decks) == 16
+    for deck in decks:
+        tab.goto(deck)
+        tab.wait_for_function("Reveal.isReady()")
+        tab.keyboard.press("ArrowRight")
+        expect(tab.locator(".present .overview")).to_be_visible()
+        assert all(tab.locator(part).count() for part in (".drawing", "figure.wif", ".quiz", ".keypoints"))
+        too_tall = """() => Reveal.getSlides().filter((slide, index) => {
+            Reveal.slide(index);
+            return slide.scrollHeight > Reveal.getConfig().height;
+        }).map(slide => slide.innerText.slice(0, 80))"""
+        assert tab.evaluate(too_tall) == [], deck
