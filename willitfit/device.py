@@ -66,6 +66,8 @@ def setup(
         _change(_amend(_hardware() or Hardware(CARDS["t4"]), gpu, memory, gpus, ranks))
     if not quiet:
         print(f"Using {_description()} with torch {machine.find_torch().version}.", *cautions(), sep="\n")
+        if rank_count() > 1:
+            print("The other ranks hold copies of its values: sizes are those of a real run, losses are not.")
 
 
 def _count(name: str, count: int | None, most: int) -> int | None:
@@ -115,6 +117,8 @@ def _attach(wanted: Hardware, *, is_inherited: bool, install_cuda_torch: bool) -
     if is_inherited and wanted.gpus > 1 and visible is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible
     launch.watch_for_process_groups()
+    if is_inherited:
+        launch.ranks = wanted.ranks  # so that the variables which its launcher set stay as they are
     _become(wanted)
 
 
@@ -137,8 +141,9 @@ def _change(wanted: Hardware) -> None:
 
 def _become(wanted: Hardware) -> None:
     library.loaded().become(wanted.card, wanted.gpus)
-    if wanted.ranks:
-        launch.become_rank_zero(wanted.ranks, wanted.gpus)
+    if wanted.ranks and wanted.ranks != launch.ranks:
+        launch.set_variables(wanted.ranks, wanted.gpus)
+    launch.ranks = wanted.ranks
     environment.pass_to_children(library.loaded(), wanted.ranks)
 
 

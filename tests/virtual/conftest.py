@@ -23,12 +23,12 @@ import torch, torch._dynamo
 from torch import nn
 ORDERLY_EXIT = False
 for line in sys.stdin:
-    script, gpu, memory = json.loads(line)
+    script, gpu, memory, options = json.loads(line)
     if not os.fork():
         for descriptor in (1, 2):
             os.dup2(os.open(f"{script}.{descriptor}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
         signal.alarm(600)
-        willitfit.setup(gpu, memory, quiet=True)
+        willitfit.setup(gpu, memory, quiet=True, **options)
         exec(compile(open(script).read(), script, "exec"))
         if ORDERLY_EXIT:
             sys.exit()
@@ -76,10 +76,10 @@ def forking_server():
 def on_unused_card(forking_server, tmp_path):
     """Run a program that must succeed, with torch, nn and willitfit imported. Returns what it printed."""
 
-    def run(program, gpu="t4", memory=None):
+    def run(program, gpu="t4", memory=None, **options):
         script = tmp_path / "program.py"
         script.write_text(textwrap.dedent(program))
-        print(json.dumps([str(script), gpu, memory]), file=forking_server.stdin, flush=True)
+        print(json.dumps([str(script), gpu, memory, options]), file=forking_server.stdin, flush=True)
         assert int(forking_server.stdout.readline()) == 0, Path(f"{script}.2").read_text()
         return Path(f"{script}.1").read_text()
 

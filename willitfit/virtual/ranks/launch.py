@@ -1,13 +1,16 @@
 """Starts this process as `torchrun` starts rank 0. Importing this needs no torch."""
 
+import importlib
 import os
 
 from ...errors import WillItFitError
+from ...import_hook import after_import
 from ..runtime.library import MAX_CARDS
 
 MAX_RANKS = 4096
 _GPUS_IN_A_NODE = 8
 
+# How many ranks this process stands for, if it has been told to.
 ranks: int | None = None
 
 
@@ -20,9 +23,8 @@ def gpus_for(rank_count: int) -> int:
     return rank_count if rank_count <= MAX_CARDS else _GPUS_IN_A_NODE
 
 
-def become_rank_zero(rank_count: int, gpus: int) -> None:
-    global ranks
-    ranks, local_ranks = rank_count, min(rank_count, gpus)
+def set_variables(rank_count: int, gpus: int) -> None:
+    local_ranks = min(rank_count, gpus)
     variables = {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), 0),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), rank_count),
@@ -40,4 +42,4 @@ def become_rank_zero(rank_count: int, gpus: int) -> None:
 
 
 def watch_for_process_groups() -> None:
-    pass
+    after_import("torch", lambda: importlib.import_module(".process_groups", __package__).install())

@@ -1,0 +1,152 @@
+"""Lets `init_process_group` and `spawn` go on without the other ranks, or says that they are missing."""
+
+import ctypes
+import functools
+import inspect
+import os
+import sys
+import urllib.parse
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from ...errors import WillItFitError
+from ..dispatch.skipping import HOST_BYTES
+from ..runtime import library
+from . import absent_ranks, launch, peers, torch_private
+from .launch import RanksNeeded
+
+Function = Callable[..., Any]
+
+
+def install() -> None:
+    ctypes.c_size_t.in_dll(library.loaded().library, "wif_host_bytes").value = HOST_BYTES
+    if not dist.is_available():
+        return
+    initialize = _without_rendezvous(dist.init_process_group)
+    for module in (dist, dist.distributed_c10d, dist.device_mesh):
+        module.init_process_group = initialize  # type: ignore[attr-defined]
+    torch_private.wrap_group_maker(_without_gloo)
+    dist.ProcessGroup.split_group = _telling_the_size(dist.ProcessGroup.split_group)  # type: ignore[method-assign]
+    start = _in_this_process(torch.multiprocessing.start_processes)
+    for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+        module.start_processes = start  # type: ignore[attr-defined]
+
+
+def _without_rendezvous(initialize: Function) -> Function:
+    @functools.wraps(initialize)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        given = dict(inspect.signature(initialize).bind(*args, **kwargs).arguments)
+        backends = set(_backends(given.get("backend") or _default_backend(given.get("device_id"))).values())
+        if not backends <= {"nccl", "gloo"} or dist.is_initialized():
+            return initialize(**given)
+        rank, size = _number(given, "rank"), _number(given, "world_size")
+        if size == 1 and rank == 0 or launch.ranks:
+            _require_rank_zero(rank, size)
+            alone = {
+                "init_method": None,
+                "store": dist.HashStore(),
+                "rank": 0,
+                "world_size": size or launch.ranks,
+            }
+            return initialize(**given | alone)
+        if rank is None or size is None:
+            raise RanksNeeded(f"this program is written for torchrun: {_way_out('N')}")
+        place = given.get("init_method") or os.environ.get("MASTER_PORT", "")
+        if 0 <= rank < size and (
+            "nccl" in backends or not peers.are_coming(place.partition("?")[0], rank, size)
+        ):
+            raise RanksNeeded(f"this program waits for {size} ranks, and only one is here: {_way_out(size)}")
+        return initialize(**given)
+
+    return init_process_group
+
+
+def _way_out(count: int | str) -> str:
+    return (
+        f"to measure it as rank 0 of {count}, use `willitfit run --ranks {count}`, "
+        f"or willitfit.setup(ranks={count}) in a notebook"
+    )
+
+
+def _default_backend(device_id: Any) -> str:
+    return "gloo" if getattr(device_id, "type", None) == "cpu" else "nccl"
+
+
+def _backends(name: str) -> dict[str, str]:
+    """From the type of a device to its backend."""
+    return {
+        device: str(backend)
+        for device, backend in dist.BackendConfig(dist.Backend(name)).get_device_backend_map().items()
+    }
+
+
+def _number(given: dict[str, Any], name: str) -> int | None:
+    """The rank or the size, from where PyTorch looks for it: the argument, the URL, the environment."""
+    if given.get(name, -1) != -1:
+        return int(given[name])
+    query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(given.get("init_method") or "").query))
+    text = query.get(name) or os.environ.get(name.upper())
+    return int(text) if text else None
+
+
+def _require_rank_zero(rank: int | None, size: int | None) -> None:
+    if size not in (None, 1, launch.ranks):
+        raise RanksNeeded(f"this program asks for {size} ranks, not {launch.ranks}: {_way_out(size or 'N')}")
+    if rank:
+        raise WillItFitError(
+            f"this program asks to be rank {rank}, and with --ranks only rank 0 runs: "
+            "start it directly, with no launcher, and let it take its rank from RANK"
+        )
+
+
+def _tell_size(size: int) -> None:
+    ctypes.c_int.in_dll(library.loaded().library, "wif_subgroup_size").value = size
+
+
+def _without_gloo(make: Function) -> Function:
+    """gloo connects to every rank as soon as a group is made, so a silent backend takes its place."""
+
+    @functools.wraps(make)
+    def make_group(
+        size: int, rank: int | None, members: list[int], backend: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        _tell_size(size)
+        backends = _backends(backend)
+        if not launch.ranks or not set(backends.values()) <= {"nccl", "gloo"}:
+            return make(size, rank, members, backend, *args, **kwargs)
+        absent_ranks.answer_gathers()
+        if "gloo" not in backends.values():
+            return make(size, rank, members, backend, *args, **kwargs)
+        group, store = make(size, rank, members, absent_ranks.in_place_of_gloo(backend), *args, **kwargs)
+        if isinstance(group, dist.ProcessGroup):
+            torch_private.rename_backend(group, backend)
+        return group, store
+
+    return make_group
+
+
+def _telling_the_size(split: Function) -> Function:
+    def split_group(group: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        _tell_size(len(ranks))
+        return split(group, ranks, *args, **kwargs)
+
+    return split_group
+
+
+def _in_this_process(start: Function) -> Function:
+    """A program that starts its own ranks, one for each card, runs the first here, where it is measured."""
+
+    @functools.wraps(start)
+    def start_processes(
+        fn: Function, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any
+    ) -> Any:
+        if nprocs != launch.ranks or dist.is_initialized():
+            return start(fn, args, nprocs, join, *rest, **options)
+        fn(0, *args)
+        return None if join else torch.multiprocessing.ProcessContext([], [])
+
+    return start_processes

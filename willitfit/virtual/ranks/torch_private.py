@@ -1,0 +1,43 @@
+"""The private parts of torch.distributed that a lone rank uses, each with its reason."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+
+def wrap_group_maker(wrap: Callable[[Any], Any]) -> None:
+    """Every process group is made by this function, which alone knows both its size and its backend."""
+    distributed_c10d._new_process_group_helper = wrap(distributed_c10d._new_process_group_helper)
+
+
+def rename_backend(group: Any, name: str) -> None:
+    """Set what `get_backend()` answers: programs compare it with the name that they asked for."""
+    world = distributed_c10d._world
+    world.pg_map[group] = (name, world.pg_map[group][1])
+
+
+def silent_backend(rank: int, size: int) -> Any:
+    """PyTorch's own backend for tests, whose collectives finish at once and reach nobody."""
+    return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def backend_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def is_silent(backend: Any) -> bool:
+    return isinstance(backend, torch._C._distributed_c10d.FakeProcessGroup)
+
+
+def reduction_of(boxed: Any) -> Any:
+    """Within the dispatcher, a reduction is an opaque object that only gives its number."""
+    return torch.distributed.ReduceOp.RedOpType(boxed.op())
+
+
+def finished_work(tensors: list[torch.Tensor]) -> Any:
+    """What a collective returns within the dispatcher. The silent backend's own carries no result."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(tensors)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
