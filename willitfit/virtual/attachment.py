@@ -3,12 +3,11 @@
 import atexit
 import os
 import sys
-from typing import NoReturn
 
 from ..errors import WillItFitError
 from ..import_hook import after_import
 from ..machine import TorchBuild
-from . import shutdown, workspaces
+from . import dispatch, shutdown, workspaces
 from .cards import Card
 from .children import environment
 from .runtime import library
@@ -35,7 +34,7 @@ def require_fresh_process() -> None:
 
 
 def attach(card: Card, torch: TorchBuild) -> None:
-    environment.bequeath(library.load(card, torch))
+    environment.pass_to_children(library.load(card, torch))
     workspaces.prepare_planning()
     os.environ.update(_ENVIRONMENT)
     # It would hide the one card that there is from torch.cuda.device_count().
@@ -44,22 +43,6 @@ def attach(card: Card, torch: TorchBuild) -> None:
 
 
 def _finish() -> None:
-    from .dispatch import cudnn, wrap
-
     library.loaded().connect_profiler()
-    wrap.wrap_all("aten")
-    wrap.wrap_nested()
-    cudnn.reroute_recurrent_layers()
-    after_import("torchvision", lambda: wrap.wrap_all("torchvision"))
-    after_import("triton.backends.nvidia.driver", _refuse_triton)
+    dispatch.install()
     atexit.register(shutdown.wait_for_autograd)
-
-
-def _refuse_triton() -> None:
-    def refuse(*_: object) -> NoReturn:
-        raise WillItFitError(
-            "the virtual GPU cannot run Triton kernels, which torch.compile generates: "
-            "set TORCH_COMPILE_DISABLE=1 to measure the program uncompiled, or use a real GPU"
-        )
-
-    sys.modules["triton.backends.nvidia.driver"].CudaUtils.__init__ = refuse

@@ -12,6 +12,7 @@ class Activity:
     convolutions: int = 0  # calls for which cuDNN, on a real card, takes scratch of its own choosing
     recurrent_layers: int = 0  # RNN calls that ran on PyTorch's own kernels, where a real card uses cuDNN's
     library_calls: int = 0  # solver, FFT and cuDNN attention calls, of which only the results were allocated
+    unknown_kernels: int = 0  # skipped launches of kernels that are not PyTorch's own
 
     def __sub__(self, earlier: "Activity") -> "Activity":
         return Activity(**{name: count - getattr(earlier, name) for name, count in vars(self).items()})
@@ -27,7 +28,7 @@ sizes_only_blocks: list[None] = []
 class Dependence:
     """A place where the program used a value that was not computed. Plain data."""
 
-    # "shape", "integer", "branch", "routing", "end token", "guard" or "logged"
+    # "shape", "integer", "branch", "routing", "end token", "outliers", "guard" or "logged"
     kind: str
     operator: str  # what read the value, such as "nonzero" or "item"
     file: str  # the innermost line that is the user's own, and no library's
@@ -44,8 +45,14 @@ dependences: list[Dependence] = []
 
 # Sentences for a report, on what was done otherwise than on a real GPU. Each stands here once.
 notes: list[str] = []
+_note_on_topic: dict[str, str] = {}
 
 
-def note(sentence: str) -> None:
+def note(sentence: str, topic: str | None = None) -> None:
+    """Add a sentence to `notes`, in place of an earlier one on the same topic."""
+    if topic:
+        if _note_on_topic.get(topic) in notes:
+            notes.remove(_note_on_topic[topic])
+        _note_on_topic[topic] = sentence
     if sentence not in notes:
         notes.append(sentence)

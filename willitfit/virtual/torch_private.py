@@ -1,5 +1,9 @@
 """The private parts of PyTorch that the virtual GPU uses, each with its reason."""
 
+import functools
+import inspect
+import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -86,3 +90,35 @@ def nested_like(nested: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
 def has_kernel_for_all_devices(name: str) -> bool:
     """As opposed to an operator that is written in terms of others, which autograd must see through."""
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeExplicitAutograd"))
+
+
+def replace_inductor_kernels(kernel_from_source: Callable[[str], Any]) -> None:
+    """Inductor's generated code gets each of its Triton kernels from this method."""
+    compiler = sys.modules["torch._inductor.async_compile"].AsyncCompile
+    compiler.triton = lambda _compiler, _name, source, *_, **__: kernel_from_source(source)
+
+
+def change_inductor_options(change: Callable[[dict[str, Any], bool], dict[str, Any]]) -> None:
+    """`torch.compile(mode=...)` passes options that win over Inductor's configuration, so change those.
+
+    `change` is given the options, and whether CUDA graphs were asked for.
+    """
+    module: Any = sys.modules["torch._inductor.compile_fx"]
+    compile_fx, signature = module.compile_fx, inspect.signature(module.compile_fx)
+    inside = threading.local()  # it calls itself, once the options are in force
+
+    @functools.wraps(compile_fx)
+    def compile_with_changes(*args: Any, **kwargs: Any) -> Any:
+        if getattr(inside, "compiling", False):
+            return compile_fx(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        options = call.arguments.get("config_patches") or {}
+        uses_cuda_graphs = options.get("triton.cudagraphs", module.config.triton.cudagraphs)
+        call.arguments["config_patches"] = change(options, uses_cuda_graphs)
+        inside.compiling = True
+        try:
+            return compile_fx(*call.args, **call.kwargs)
+        finally:
+            inside.compiling = False
+
+    module.compile_fx = compile_with_changes

@@ -6,6 +6,7 @@ gradients that it would have reused, which would change the very figures that we
 
 import functools
 from collections.abc import Iterable
+from ctypes import PYFUNCTYPE, c_int, c_size_t, c_void_p
 
 import torch
 from torch import Tensor
@@ -13,7 +14,18 @@ from torch import Tensor
 from .. import torch_private
 from ..runtime import library
 
+# The marks that a block's bytes can carry. All but the first stand for a stand-in; see `stand_ins`.
+UNKNOWN, FINITE, ROUTING, TOKEN = 1, 2, 4, 8
+
 _runtime = library.loaded()
+# These are in native/blocks.c.
+_marks = PYFUNCTYPE(c_int, c_void_p, c_size_t)(("wif_marks", _runtime.library))
+_mark = PYFUNCTYPE(None, c_void_p, c_size_t, c_int)(("wif_mark", _runtime.library))
+_wrote = PYFUNCTYPE(None, c_void_p, c_size_t, c_int)(("wif_wrote", _runtime.library))
+_zero = PYFUNCTYPE(None, c_void_p, c_size_t)(("wif_zero", _runtime.library))
+_growth = PYFUNCTYPE(c_size_t, c_void_p, c_size_t)(("wif_growth", _runtime.library))
+_written_bytes = c_size_t.in_dll(_runtime.library, "wif_written_bytes")
+_marked_blocks = c_size_t.in_dll(_runtime.library, "wif_skipped_blocks")
 
 
 @functools.cache
@@ -42,35 +54,43 @@ def span_bytes(tensor: Tensor) -> int:
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
+def marks_of(tensors: Iterable[Tensor]) -> int:
+    """The marks on any of these tensors. With none, their values are the program's own."""
+    marks = 0
+    if _marked_blocks.value:
+        for tensor in tensors:
+            marks |= _marks(tensor.data_ptr(), span_bytes(tensor))
+    return marks
+
+
 def is_skipped(tensor: Tensor) -> bool:
-    return bool(_runtime.skipped_blocks.value and _runtime.is_skipped(tensor.data_ptr(), span_bytes(tensor)))
+    return bool(marks_of((tensor,)))
 
 
-def mark_skipped(results: Iterable[object]) -> None:
-    skip = _runtime.skip
+def mark(results: Iterable[object], marks: int = UNKNOWN) -> None:
     for result in results:
         if isinstance(result, Tensor):
-            skip(result.data_ptr(), span_bytes(result))
+            _mark(result.data_ptr(), span_bytes(result), marks)
 
 
 def mark_written(tensor: Tensor) -> None:
     span = span_bytes(tensor)
-    _runtime.wrote(tensor.data_ptr(), span, span == tensor.nbytes)
+    _wrote(tensor.data_ptr(), span, span == tensor.nbytes)
 
 
 def growth_bytes(tensor: Tensor) -> int:
     """How much more host RAM it takes to give this tensor values."""
-    return min(tensor.nbytes, _runtime.growth(tensor.data_ptr(), span_bytes(tensor)))
+    return min(tensor.nbytes, _growth(tensor.data_ptr(), span_bytes(tensor)))
 
 
 def written_bytes() -> int:
     """The host RAM that the values of all live tensors take."""
-    return _runtime.written_bytes.value
+    return _written_bytes.value
 
 
 def try_to_zero(tensor: Tensor) -> bool:
     """Zero a tensor of any size, at no cost. This works only if its elements lie side by side."""
     is_dense = span_bytes(tensor) == tensor.nbytes
     if is_dense:
-        _runtime.zero(tensor.data_ptr(), tensor.nbytes)
+        _zero(tensor.data_ptr(), tensor.nbytes)
     return is_dense

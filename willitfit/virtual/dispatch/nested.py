@@ -1,6 +1,7 @@
 """Values for the nested tensors that nn.TransformerEncoder makes of a padded batch at inference.
 
 A nested tensor is one dense buffer and a table of shapes on the host, so the buffer stands in for it.
+The operators that `rules` does not list for this call dense ones, or are refused.
 """
 
 import copy
@@ -10,17 +11,7 @@ from torch import Tensor
 
 from .. import torch_private
 from .call import supply_values as supply_plain_values
-from .rules import Operator
-
-# By dispatch key. The other operators on nested tensors call dense ones, or are refused.
-OPERATORS = {
-    "CUDA": ["aten::_nested_from_padded"],
-    "NestedTensorCUDA": [
-        "aten::to_padded_tensor",
-        "aten::_transformer_encoder_layer_fwd",
-        "aten::_native_multi_head_attention",
-    ],
-}
+from .operators import Operator
 
 
 def _buffers(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...errors import WillItFitError
 from .. import torch_private
 from . import host_views
-from .rules import Operator
+from .operators import Operator
 from .twins import TWINS
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
@@ -22,7 +22,7 @@ def compute(operator: Operator, arguments: dict[str, Any], position: tuple[int, 
     """
     on_host = {name: _to_host(value) for name, value in arguments.items()}
     with torch_private.without_autocast():
-        if not operator.works_in_float32:
+        if not operator.rule.works_in_float32:
             try:
                 return _call(operator, on_host, position)
             except RuntimeError as error:
@@ -34,6 +34,15 @@ def compute(operator: Operator, arguments: dict[str, Any], position: tuple[int, 
         if target is not value:
             target.copy_(value)
     return result
+
+
+def shapes(operator: Operator, arguments: dict[str, Any]) -> Any:
+    """The result as meta tensors, which have shapes and no values."""
+    return operator.call(**{name: _to_meta(value) for name, value in arguments.items()})
+
+
+def _to_meta(value: Any) -> Any:
+    return torch.empty_like(value, device="meta") if isinstance(value, Tensor) else value
 
 
 def _to_host(value: Any) -> Any:

@@ -69,13 +69,6 @@ class Runtime:
         self.become(card)
         self.peak_managed_bytes = c_size_t.in_dll(library, "wif_managed_peak_bytes")
         self.thread = _PerThread(library)
-        self.written_bytes = c_size_t.in_dll(library, "wif_written_bytes")
-        self.skipped_blocks = c_size_t.in_dll(library, "wif_skipped_blocks")
-        self.is_skipped = ctypes.PYFUNCTYPE(c_int, c_void_p, c_size_t)(("wif_is_skipped", library))
-        self.growth = ctypes.PYFUNCTYPE(c_size_t, c_void_p, c_size_t)(("wif_growth", library))
-        self.skip = ctypes.PYFUNCTYPE(None, c_void_p, c_size_t)(("wif_skip", library))
-        self.zero = ctypes.PYFUNCTYPE(None, c_void_p, c_size_t)(("wif_zero", library))
-        self.wrote = ctypes.PYFUNCTYPE(None, c_void_p, c_size_t, c_int)(("wif_wrote", library))
 
     def become(self, card: Card, count: int = 1) -> None:
         """Be a machine with so many of this card."""

@@ -103,7 +103,11 @@ def _forward(call: dict[str, Any], *, flash: bool = False) -> tuple[Tensor, Tens
 
 
 def _backward(call: dict[str, Any], *, flash: bool = False) -> tuple[Tensor, ...]:
-    seed = int(call["rng_state" if flash else "philox_seed"].flatten()[0]) if call["dropout_p"] else 0
+    seed = (
+        int(call["rng_state" if "rng_state" in call else "philox_seed"].flatten()[0])
+        if call["dropout_p"]
+        else 0
+    )
     wants_bias = call.get("bias_requires_grad") or call.get("grad_input_mask", [False])[-1]
     grad = call["grad_out" if "grad_out" in call else "grad_out_"]
     return _read(call, seed, flash=flash).backward(grad, call["key"].shape[1], wants_bias)

@@ -1,4 +1,4 @@
-"""Twins for softmax, matrix products into another dtype, embedding bags, CTC loss and log-sigmoid."""
+"""Twins for softmax, matrix products into another dtype, embedding bags, CTC loss and a few more."""
 
 from typing import Any
 
@@ -59,6 +59,12 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, blank: int, zero_infinity: boo
     inputs = (log_probs, targets, *lengths)
     loss, alpha = aten._ctc_loss(*inputs, blank, zero_infinity)
     return loss, aten._ctc_loss_backward(torch.ones_like(loss), *inputs, loss, alpha, blank, zero_infinity)
+
+
+@twin_of("histc")
+def _histogram(self: Tensor, **call: Any) -> Tensor:
+    """CUDA also counts integers, as a mixture of experts does to share out its tokens."""
+    return aten.histc(self if self.is_floating_point() else self.double(), **call)
 
 
 @twin_of("log_sigmoid_backward")

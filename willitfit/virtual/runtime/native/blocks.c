@@ -1,12 +1,15 @@
-// What each of the caching allocator's live blocks contains: values, skipped results, or nothing.
+// What each of the caching allocator's live blocks contains: values, marked results, or nothing.
+// A mark says that the bytes are not the program's own values; host_views.py names the kinds.
 // A block is zeroed when it is freed. So a result that was never computed reads as zeros, and the
 // host's RAM holds little more than the values of live tensors. A write is announced before it is made.
 #include "runtime.h"
+#include <search.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-typedef struct { Range extent, written, skipped; } Block;
+enum { UNKNOWN = 1 };
+typedef struct { Range extent, written, skipped; int marks; } Block;
 static void *blocks;
 size_t wif_written_bytes, wif_skipped_blocks;
 
@@ -72,11 +75,23 @@ static void keep_as_spare(Range range) {
   spare_bytes += length(range);
 }
 
+// A block's marks cover one range, so a write in the middle of that leaves them as they are.
 static void unmark(Block *block, char *start, size_t size) {
-  if (length(block->skipped) && start <= block->skipped.start && block->skipped.end <= start + size) {
-    block->skipped = (Range){0};
+  Range *skipped = &block->skipped;
+  char *end = start + size;
+  if (!block->marks || end <= skipped->start || skipped->end <= start) return;
+  if (start <= skipped->start && skipped->end <= end) {
+    *skipped = (Range){0};
+    block->marks = 0;
     wif_skipped_blocks--;
-  }
+  } else if (start <= skipped->start) skipped->start = end;
+  else if (skipped->end <= end) skipped->end = start;
+}
+
+static void mark(Block *block, char *start, size_t size, int marks) {
+  wif_skipped_blocks += !block->marks;
+  block->skipped = joined(block->skipped, start, size);
+  block->marks |= marks;
 }
 
 static Block *lock_block(const char *start, size_t size) {
@@ -84,20 +99,40 @@ static Block *lock_block(const char *start, size_t size) {
   return size ? wif_range_find(&blocks, start, 1) : NULL;
 }
 
-int wif_is_skipped(const char *start, size_t size) {
+int wif_marks(const char *start, size_t size) {
   Block *block = lock_block(start, size);
-  int skipped = block && start < block->skipped.end && block->skipped.start < start + size;
+  int marks = block && start < block->skipped.end && block->skipped.start < start + size ? block->marks : 0;
   wif_unlock();
-  return skipped;
+  return marks;
 }
 
-void wif_skip(char *start, size_t size) {
+void wif_mark(char *start, size_t size, int marks) {
   Block *block = lock_block(start, size);
-  if (block) {
-    wif_skipped_blocks += !length(block->skipped);
-    block->skipped = joined(block->skipped, start, size);
-  }
+  if (block) mark(block, start, size, marks);
   wif_unlock();
+}
+
+static void mark_whole(const void *node, VISIT visit, int depth) {
+  Block *block = *(Block **)node;
+  if (visit == postorder || visit == leaf) mark(block, block->extent.start, length(block->extent), UNKNOWN);
+}
+
+// After a kernel whose pointers we cannot read, each block is unknown until we have written it.
+void wif_mark_all(void) {
+  wif_lock();
+  twalk(blocks, mark_whole);
+  wif_unlock();
+}
+
+// These two serve copies that native code makes outside any operator. A number that it reads
+// back in that way is a count as a rule, and sizes what it allocates next.
+void (*wif_on_unknown_count)(void);
+
+int wif_is_skipped(const char *start, size_t size) { return wif_marks(start, size) != 0; }
+
+void wif_skip(char *start, size_t size) {
+  if (wif_on_card(start)) wif_mark(start, size, UNKNOWN);
+  else if (size <= sizeof(int64_t) && wif_on_unknown_count) wif_on_unknown_count();
 }
 
 // How much more of the host's RAM a write to this range may take.

@@ -1,19 +1,24 @@
 // Kernel launches, streams and events. Nothing runs, so every stream is always idle.
 #include "runtime.h"
+#include "workspaces.h"
 #include <stdlib.h>
 #include <time.h>
 
-// A launch outside the operators that Python watches would leave its results unset, unnoticed.
+// Asked about a launch outside the operators whose values Python supplies. See launches.py.
+int (*wif_may_skip_launch)(void);
+
 int wif_launch(void) {
-  if (wif_this_thread.in_operator) return SUCCESS;
-  return wif_fail(wif_refuse("this kernel (sparse and quantized tensors, compiled code and CUDA extensions "
-                             "bring kernels whose values it cannot compute)", NOT_SUPPORTED));
+  if (wif_this_thread.in_operator || (wif_may_skip_launch && wif_may_skip_launch())) return SUCCESS;
+  return wif_fail(wif_refuse("this kernel outside sizes_only() (sparse and quantized tensors and CUDA "
+                             "extensions bring kernels whose values it cannot compute)", NOT_SUPPORTED));
 }
 
 int cudaLaunchKernel(void) { return wif_launch(); }
 int cudaLaunchKernelExC(void) { return wif_launch(); }
 int __cudaLaunchKernel(void) { return wif_launch(); }
 int cuLaunchKernel(void) { return wif_launch(); }
+int cuLaunchKernelEx(void) { return wif_launch(); }
+int cudaLaunchCooperativeKernel(void) { return wif_launch(); }
 int __cudaGetKernel(const void **kernel, const void *function) { return *kernel = function, SUCCESS; }
 int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) { return function(data), SUCCESS; }
 
@@ -40,5 +45,7 @@ int cudaEventDestroy(struct timespec *event) { return free(event), SUCCESS; }
 int cudaEventRecord(struct timespec *event) { return clock_gettime(CLOCK_MONOTONIC, event), SUCCESS; }
 int cudaEventRecordWithFlags(struct timespec *event) { return cudaEventRecord(event); }
 int cudaEventElapsedTime(float *ms, struct timespec *start, struct timespec *end) {
+  // Inside an operator only cudnn.benchmark times anything. Rising times make cuDNN's first choice win on every run.
+  if (wif_this_thread.in_operator) return *ms = ++wif_workspaces.trials, SUCCESS;
   return *ms = (end->tv_sec - start->tv_sec) * 1e3 + (end->tv_nsec - start->tv_nsec) / 1e6, SUCCESS;
 }

@@ -1,0 +1,104 @@
+"""Triton kernels are neither compiled nor run. Their source says which tensors they would write."""
+
+import ast
+import functools
+import sys
+import textwrap
+from typing import Any
+
+import torch
+
+from .. import state
+from . import launches, syntax
+
+_LOADS = ("load", "load_tensor_descriptor")
+_MAKES_POINTERS = ("make_block_ptr", "advance", "multiple_of", "max_contiguous", "where", "cast", "to")
+
+
+@functools.lru_cache(4096)
+def parameters(source: str) -> tuple[list[str], set[str]]:
+    """The parameters of the last function in `source`, and those of them that it may write through.
+
+    A pointer is taken to be written unless all that is derived from it is only ever loaded.
+    """
+    function = [
+        node for node in ast.parse(textwrap.dedent(source)).body if isinstance(node, ast.FunctionDef)
+    ][-1]
+    written: set[str] = set()
+    assignments = []
+    for node in (inner for statement in function.body for inner in ast.walk(statement)):
+        if isinstance(node, ast.Call) and syntax.name_of(node) not in _LOADS + _MAKES_POINTERS:
+            only_pointer = syntax.name_of(node) == "store" and node.args
+            arguments = node.args[:1] if only_pointer else [*node.args, *node.keywords]
+            written = written.union(*map(_pointers_in, [node.func, *arguments]))
+        elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            value = node.iter if isinstance(node, ast.For) else node.value
+            if value:
+                assignments.append((set().union(*map(_pointers_in, targets)), _pointers_in(value)))
+    while (
+        more := {name for targets, sources in assignments if targets & written for name in sources} - written
+    ):
+        written |= more
+    names = [argument.arg for argument in function.args.args]
+    return names, written.intersection(names)
+
+
+def _pointers_in(node: ast.AST) -> set[str]:
+    """The names from which an expression may have taken an address."""
+    if isinstance(node, ast.Call) and syntax.name_of(node) in _LOADS:
+        return set()
+    if isinstance(node, ast.Attribute) and node.attr in ("dtype", "type"):
+        return set()
+    if isinstance(node, ast.Name):
+        return {node.id}
+    return set().union(*map(_pointers_in, ast.iter_child_nodes(node)))
+
+
+def skip(origin: str, source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    names, written = parameters(source)
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    values = [arguments.get(name) for name in written]
+    values += [item for value in values if isinstance(value, tuple | list) for item in value]
+    # A tensor descriptor, or a tensor reinterpreted as another dtype, holds its tensor as `base`.
+    launches.skipped(origin, [getattr(value, "base", value) for value in values])
+
+
+def replace_launcher() -> None:
+    """Call this once Triton has been imported."""
+    runtime: Any = sys.modules["triton.runtime"]
+
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        if not warmup:
+            skip("Triton", kernel.src, args, kwargs)
+
+    def time_nothing(*_: Any, **__: Any) -> list[float]:
+        state.note(
+            "Triton's autotuning was off, because it times kernels: the first configuration was taken. "
+            "On a real GPU it briefly takes 256 MiB more."
+        )
+        return [1.0, 1.0, 1.0]
+
+    runtime.JITFunction.run = run
+    runtime.Autotuner._bench = time_nothing
+    runtime.Autotuner.check_disk_cache = lambda _tuner, _key, _configs, tune: tune()  # no choice is stored
+
+
+def replace_driver() -> None:
+    """Triton would compile a module that asks NVIDIA's driver about the GPU."""
+
+    def properties(_: Any, device: int) -> dict[str, int]:
+        gpu = torch.cuda.get_device_properties(device)
+        return {
+            "max_shared_mem": gpu.shared_memory_per_block_optin,
+            "max_num_regs": gpu.regs_per_multiprocessor,
+            "multiprocessor_count": gpu.multi_processor_count,
+            "warpSize": gpu.warp_size,
+            "sm_clock_rate": gpu.clock_rate,
+            "mem_clock_rate": gpu.memory_clock_rate,
+            "mem_bus_width": gpu.memory_bus_width,
+        }
+
+    utilities = sys.modules["triton.backends.nvidia.driver"].CudaUtils
+    utilities.__init__ = lambda _: None
+    utilities.get_device_properties = properties
