@@ -7,13 +7,14 @@ PyTorch's own choice, and cuDNN plans its own for a description of the card (`na
 import ctypes
 import sys
 
+from ..units import MiB
 from . import state
 from .runtime import cublaslt, library
 
 _UNKNOWNS = {
     "unplanned": (
-        "cuDNN's workspaces are missing, so the peak may be too low. To plan them without a GPU takes "
-        "cuDNN 9.8 or later, and a cuBLASLt that was installed with torch."
+        "cuDNN's workspaces are missing, so the peak may be too low: this cuDNN could not plan without a "
+        "GPU. That takes cuDNN 9.8 or later and cuBLASLt, as pip installs them with torch."
     ),
     "legacy_convolutions": (
         "The workspaces of convolutions are missing, so the peak may be too low: cuDNN can plan them "
@@ -57,8 +58,26 @@ def unknowns() -> dict[str, str]:
     return found
 
 
+def is_workspace_size(size_bytes: int) -> bool:
+    """Whether a request that the allocator refused may have been for a convolution's workspace.
+
+    PyTorch catches that error itself, and tries an engine that needs less. `size_bytes` is what the
+    allocator's observers are told, which is rounded up to a segment. On a real card this is not known.
+    """
+    if library.attached_card() is None:
+        return False
+    spans = [(max(1, size_bytes - 2 * MiB + 1), size_bytes)]
+    if size_bytes == 20 * MiB:
+        spans.append((MiB + 1, 10 * MiB))
+    has_workspace_between = library.loaded().library.wif_has_workspace_between
+    return any(has_workspace_between(*map(ctypes.c_size_t, span)) for span in spans)
+
+
 def cudnn_version() -> str | None:
-    """The cuDNN that torch has loaded, such as "9.19.0". Its choice of engines differs between releases."""
+    """The cuDNN that torch has loaded, such as "9.19.0". Its choice of engines differs between releases.
+
+    This starts CUDA.
+    """
     torch = sys.modules.get("torch")
     number = torch and torch.backends.cudnn.version()
     if not number:

@@ -21,7 +21,7 @@ NVML_LIBRARY = "libnvidia-ml.so.1"
 _CHILDREN = Path(__file__).parents[1] / "children"
 _COPIED = {"sitecustomize.py": _CHILDREN / "sitecustomize.py", "nvidia-smi.py": _CHILDREN / "nvidia_smi.py"}
 _SMI_LAUNCHER = '#!/bin/sh\nexec "$WILLITFIT_PYTHON" -I -S "$0.py" "$@"\n'
-_PRODUCTS = (CUDA_LIBRARY, NVML_LIBRARY, cublaslt.FILE, "nvidia-smi", *_COPIED)
+_PRODUCTS = (CUDA_LIBRARY, NVML_LIBRARY, *cublaslt.FILES.values(), "nvidia-smi", *_COPIED)
 _CALLERS = ("c10_cuda", "torch_cpu", "torch_cuda", "torch_cuda_linalg", "torch_python")
 
 
@@ -33,7 +33,8 @@ def cache_folder() -> Path:
 
 def runtime_folder(torch: TorchBuild) -> Path:
     """The folder with what was built. If the cache cannot be written, it lasts for this process."""
-    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
+    engines = [path.stat().st_size for path in _cudnn_engines(torch)]  # these tell releases apart
+    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver(), engines)).encode())
     recipe = [torch.folder / "version.py", Path(__file__), *_COPIED.values()]
     recipe += [Path(symbols.__file__), Path(cublaslt.__file__)]
     for source in recipe + sorted(NATIVE.glob("*.[ch]")):
@@ -60,6 +61,10 @@ def runtime_folder(torch: TorchBuild) -> Path:
     return folder
 
 
+def _cudnn_engines(torch: TorchBuild) -> list[Path]:
+    return sorted(torch.folder.parent.glob("nvidia/cudnn/lib/libcudnn_engines_*.so.9"))
+
+
 def _remove(folder: Path, owner_pid: int) -> None:
     if os.getpid() == owner_pid:
         shutil.rmtree(folder, ignore_errors=True)
@@ -78,14 +83,15 @@ def _find_compiler() -> list[str]:
 def _compile(torch: TorchBuild, folder: Path) -> None:
     compiler = _find_compiler()
     callers = [path for name in _CALLERS if (path := torch.folder / "lib" / f"lib{name}.so").exists()]
-    (folder / "stubs.c").write_text(symbols.stub_source(callers))
+    (folder / "stubs.c").write_text(symbols.stub_source(callers, _cudnn_engines(torch)))
     nvml, lt = NATIVE / "nvml.c", NATIVE / "cublaslt.c"
     cuda = [*sorted(set(NATIVE.glob("*.c")) - {nvml, lt}), folder / "stubs.c"]
     inputs: dict[str, list[Path | str]] = {
         CUDA_LIBRARY: [*cuda, f"-Wl,-soname,{CUDA_LIBRARY}"],
         NVML_LIBRARY: [nvml, f"-Wl,-soname,{NVML_LIBRARY}"],
-        cublaslt.FILE: [lt, *cublaslt.link_flags(torch, folder / CUDA_LIBRARY)],
     }
+    for major, file in cublaslt.FILES.items():
+        inputs[file] = [lt, *cublaslt.link_flags(major, folder / CUDA_LIBRARY)]
     flags = ["-std=gnu11", "-O1", "-fPIC", "-shared", "-pthread", f"-I{NATIVE}"]
     for library, arguments in inputs.items():
         command = [*compiler, *flags, *map(str, arguments), "-ldl", "-o", str(folder / library)]

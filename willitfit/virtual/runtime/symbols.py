@@ -34,6 +34,7 @@ _REFUSAL = {
     "nccl": "wif_refuse(__func__, 5)",
 }
 _LIBRARY = re.compile(rf"({'|'.join(_REFUSAL)})(?!GetErrorString|GetLastError|GetVersion)[A-Z]\w*")
+_DRIVER = re.compile(r"cu[A-Z]\w*")
 # cuDNN looks these up in the driver. If one is missing, it prints a line and drops the engines that compile
 # their own kernels. Planning calls none of them.
 _CUDNN_LOOKS_UP = (
@@ -59,9 +60,12 @@ def imported_symbols(library: Path) -> set[str]:
         }
 
 
-def stub_source(libraries: Iterable[Path]) -> str:
+def stub_source(libraries: Iterable[Path], cudnn_engines: Iterable[Path] = ()) -> str:
     """C for those stubs. They are weak symbols, so a definition in `native/` wins."""
-    answers = dict.fromkeys(_CUDNN_LOOKS_UP.split(), "wif_refuse(__func__, NOT_SUPPORTED)")
+    driver = filter(
+        _DRIVER.fullmatch, set(_CUDNN_LOOKS_UP.split()).union(*map(imported_symbols, cudnn_engines))
+    )
+    answers = dict.fromkeys(sorted(driver), "wif_refuse(__func__, NOT_SUPPORTED)")
     for name in sorted(set().union(*map(imported_symbols, libraries))):
         library = _LIBRARY.fullmatch(name)
         if library and not _LEFT_TO_NVIDIA.fullmatch(name):

@@ -4,12 +4,14 @@
 // card. Only the execution is left out.
 #include "workspaces.h"
 #include <dlfcn.h>
+#include <glob.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
 // From cudnn_graph.h: types of attribute, types of descriptor, a note on an engine, and attributes.
-enum { TYPE_HANDLE = 0, TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15, TYPE_BEHAVIOR = 19, TYPE_CHAR = 24 };
+enum { TYPE_HANDLE = 0, TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15, TYPE_BEHAVIOR = 19, TYPE_INT32 = 23, TYPE_CHAR = 24 };
 enum { ENGINE_DESCRIPTOR = 2, DEVICE_DESCRIPTOR = 38 };
 enum { RUNTIME_COMPILATION = 0 };
 enum { HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, HEURISTICS_DEVICE = 204,
@@ -55,9 +57,23 @@ static int write_description(char *text, size_t size) {
       wif_card.cuda_version);
 }
 
+// cuDNN goes on without a library of engines that does not load, and would then choose otherwise than on a card.
+static int engines_load(void *function_of_cudnn) {
+  Dl_info cudnn;
+  char pattern[PATH_MAX];
+  glob_t found;
+  if (!dladdr(function_of_cudnn, &cudnn)) return 0;
+  int folder_length = strrchr(cudnn.dli_fname, '/') - cudnn.dli_fname;
+  snprintf(pattern, sizeof pattern, "%.*s/libcudnn_engines_*.so.9", folder_length, cudnn.dli_fname);
+  if (glob(pattern, 0, NULL, &found)) return 1;  // they are elsewhere, and cuDNN knows where
+  int loaded = 1;
+  for (size_t i = 0; i < found.gl_pathc; i++) loaded &= dlopen(found.gl_pathv[i], RTLD_NOW) != NULL;
+  return globfree(&found), loaded;
+}
+
 static void describe_card(void) {
   size_t (*version)(void) = wif_cudnn_function("cudnnGetVersion");
-  if (!wif_workspaces.may_plan || !version || version() < 90800) return;
+  if (!wif_workspaces.may_plan || !version || version() < 90800 || !engines_load(version)) return;
   nvidia.create = wif_cudnn_function("cudnnBackendCreateDescriptor");
   nvidia.set = wif_cudnn_function("cudnnBackendSetAttribute");
   nvidia.get = wif_cudnn_function("cudnnBackendGetAttribute");
@@ -146,17 +162,39 @@ int cudnnBackendSetAttribute(void *descriptor, int attribute, int type, int64_t 
 
 // Where cuDNN cannot plan, there is one engine. Its every number is 0, the workspace among them.
 static int get_without_cudnn(int attribute, int type, int64_t wanted, int64_t *count, void *values) {
-  if (type == TYPE_INT64 && values) memset(values, 0, wanted * sizeof(int64_t));
-  if (count) *count = type == TYPE_INT64 || attribute == HEURISTICS_RESULTS || attribute == CONFIG_ENGINE;
+  int number_bytes = type == TYPE_INT64 ? 8 : type == TYPE_INT32 ? 4 : 0;
+  if (values) memset(values, 0, wanted * number_bytes);
+  if (count) *count = number_bytes || attribute == HEURISTICS_RESULTS || attribute == CONFIG_ENGINE;
+  return SUCCESS;
+}
+
+// Every size of workspace that a plan has named, each as a range of one "address".
+static void *workspace_sizes;
+
+int wif_has_workspace_between(size_t least_bytes, size_t most_bytes) {
+  wif_lock();
+  int found = wif_range_find(&workspace_sizes, (char *)least_bytes, most_bytes - least_bytes + 1) != NULL;
+  wif_unlock();
+  return found;
+}
+
+static int get_workspace(void *descriptor, int64_t *count, int64_t *size_bytes) {
+  UncompiledPlan *plan = find_uncompiled(descriptor);
+  int status = plan ? SUCCESS : nvidia.get(descriptor, PLAN_WORKSPACE, TYPE_INT64, 1, count, size_bytes);
+  if (status) return status;
+  if (plan) *size_bytes = plan->workspace_bytes;
+  if (count) *count = 1;
+  char *size = (char *)*size_bytes;
+  wif_lock();
+  if (!wif_range_find(&workspace_sizes, size, 1)) wif_range_add(&workspace_sizes, size, 1, sizeof(Range));
+  wif_unlock();
   return SUCCESS;
 }
 
 int cudnnBackendGetAttribute(void *descriptor, int attribute, int type, int64_t wanted, int64_t *count, void *values) {
   if (!wif_can_plan()) return get_without_cudnn(attribute, type, wanted, count, values);
-  UncompiledPlan *plan = attribute == PLAN_WORKSPACE ? find_uncompiled(descriptor) : NULL;
-  if (!plan) return nvidia.get(descriptor, attribute, type, wanted, count, values);
-  if (count) *count = 1;
-  return *(int64_t *)values = plan->workspace_bytes, SUCCESS;
+  if (attribute == PLAN_WORKSPACE && values) return get_workspace(descriptor, count, values);
+  return nvidia.get(descriptor, attribute, type, wanted, count, values);
 }
 
 int cudnnBackendExecute(void) {
