@@ -46,13 +46,13 @@ static int write_description(char *text, size_t size) {
       "{\"deviceVer\":%d,\"multiProcessorCount\":%d,\"warpSize\":%d,\"maxSharedMemoryPerBlock\":%d,"
       "\"maxSharedMemoryPerBlockOptin\":%d,\"reservedSharedMemoryPerBlock\":%d,\"maxRegistersPerSM\":%d,"
       "\"maxCtasPerSM\":%d,\"maxThreadsPerBlock\":%d,\"maxThreadsPerSM\":%d,\"regsPerBlock\":%d,"
-      "\"totalGlobalMem\":%zu,\"smClockRateKHz\":%d,\"memClockRateKHz\":%d,\"l2CacheSize\":%d,"
+      "\"totalGlobalMem\":%zu,\"smClockRateKHz\":%d,\"memClockRateKHz\":%d,\"memoryBusWidth\":%d,\"l2CacheSize\":%d,"
       "\"maxBlockSize\":[%d,%d,%d],\"maxGridSize\":[%d,%d,%d],\"supportCoopLaunch\":1,\"pciDeviceId\":0,"
       "\"isTccDriver\":0,\"cudaDeviceId\":0,\"driverVer\":%d,\"deviceName\":\"virtual\"}",
       100 * attribute(75) + 10 * attribute(76), attribute(16), attribute(10), attribute(8),
       attribute(97), attribute(111), attribute(82),
       attribute(106), attribute(1), attribute(39), attribute(12),
-      wif_card.total_bytes, attribute(13), attribute(36), attribute(38),
+      wif_card.total_bytes, attribute(13), attribute(36), attribute(37), attribute(38),
       attribute(2), attribute(3), attribute(4), attribute(5), attribute(6), attribute(7),
       wif_card.cuda_version);
 }
