@@ -1,5 +1,8 @@
 .PHONY: book page
 
+# Pages run side by side, and some fill the card. `make book WILLITFIT_GPU=` takes a real GPU.
+book page: export WILLITFIT_GPU ?= t4
+
 # Only pages whose code changed run again, unless willitfit/, torch or the GPU changed.
 book: $(VENV)
 	$(BIN)/jupyter-book build . --warningiserror --keep-going --quiet

@@ -1,5 +1,8 @@
 .PHONY: test test-install test-slow lint
 
+# The workers would share one real GPU. `make test-gpu` runs the tests that are meant for one.
+test test-slow: export WILLITFIT_GPU ?= t4
+
 test: $(VENV) book
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
 

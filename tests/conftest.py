@@ -1,4 +1,7 @@
-"""Attach a GPU before any test imports torch: the real one if there is one, else a virtual T4."""
+"""Attach a GPU before any test imports torch: a virtual T4, unless another is asked for."""
+
+import os
+import sys
 
 import pytest
 
@@ -6,6 +9,9 @@ import willitfit
 from willitfit.cli import find_grader
 
 find_grader()
+# Test modules import torch before pytest has read its options. The variable reaches child processes too.
+if "--real-gpu" not in sys.argv:
+    os.environ.setdefault("WILLITFIT_GPU", "t4")
 willitfit.setup()
 
 

@@ -41,7 +41,7 @@ for line in sys.stdin:
 @pytest.fixture(autouse=True)
 def on_the_virtual_gpu():
     if not willitfit.is_virtual():
-        pytest.skip("set WILLITFIT_GPU=t4 to test the virtual GPU on a machine that has a real one")
+        pytest.skip("these tests are about the virtual GPU, and a real one was asked for")
     torch.manual_seed(0)
 
 

@@ -14,6 +14,8 @@ def test_collectives_answer_as_if_every_rank_held_the_same(on_unused_card, backe
     on_unused_card(
         DIST
         + f"""
+        import warnings
+        warnings.simplefilter("error", willitfit.errors.SkippedValuesWarning)
         dist.init_process_group("{backend}")
         assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (0, 4, "{backend}")
         torch.set_default_device("{device}")
@@ -67,6 +69,7 @@ def test_ddp_holds_a_bucket_and_gives_this_ranks_gradients(on_unused_card, backe
     on_unused_card(
         DIST
         + f"""
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":0:0"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("{backend}")
         layer = nn.Linear(512, 512, bias=False, device="cuda")
@@ -75,6 +78,7 @@ def test_ddp_holds_a_bucket_and_gives_this_ranks_gradients(on_unused_card, backe
         for _ in range(3):
             model.zero_grad()
             model(torch.full((1, 512), 3.0, device="cuda")).sum().backward()
+            assert torch.cuda.memory_allocated() == 3 * layer.weight.nbytes
             assert layer.weight.grad.unique().tolist() == [3]
             assert not willitfit.values_skipped(layer.weight.grad)
         with willitfit.sizes_only():
@@ -134,6 +138,31 @@ def test_a_script_that_spawns_its_ranks_runs_the_first_here_and_opens_no_socket(
         """,
         ranks=2,
     )
+
+
+def test_state_that_other_ranks_hold_is_not_saved(on_unused_card, tmp_path):
+    printed = on_unused_card(
+        DIST
+        + f"""
+        from torch.distributed import checkpoint, fsdp, optim
+        dist.init_process_group("nccl")
+        checkpoint.save(fsdp.fully_shard(nn.Linear(8, 8)).state_dict(), checkpoint_id="{tmp_path}/saved")
+        print(os.listdir("{tmp_path}/saved"), *willitfit.virtual.state.notes)
+        model = fsdp.FullyShardedDataParallel(nn.Linear(8, 8).cuda(), use_orig_params=True)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(8).cuda()).sum().backward()
+        optimizer.step()
+        zero = optim.ZeroRedundancyOptimizer(nn.Linear(8, 8).cuda().parameters(), torch.optim.Adam)
+        for collect in (lambda: model.optim_state_dict(model, optimizer), zero.consolidate_state_dict):
+            try:
+                collect()
+            except willitfit.WillItFitError as error:
+                print(error)
+        """,
+        ranks=2,
+    )
+    assert printed.startswith("[] A distributed checkpoint was not written")
+    assert printed.count("only rank 0 runs: stop before it saves") == 2
 
 
 def test_more_ranks_than_a_machine_has_cards(on_unused_card):

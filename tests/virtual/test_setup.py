@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import shutil
-import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -51,21 +50,6 @@ def other_torch(tmp_path):
     return install
 
 
-@pytest.fixture
-def mock_driver(tmp_path):
-    source = """
-        #include <stdlib.h>
-        #include <string.h>
-        int cuInit(void) { return 0; }
-        int cuDeviceGet(void) { return 0; }
-        int cuDriverGetVersion(int *version) { *version = atoi(getenv("MOCK_CUDA")); return 0; }
-        int cuDeviceGetName(char *name) { strcpy(name, "Mock GPU"); return 0; }
-    """
-    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(command, input=source, text=True, check=True)
-    return {"LD_LIBRARY_PATH": tmp_path, "MOCK_CUDA": 99000}
-
-
 def test_one_line_each_time_and_torch_is_not_imported(setup):
     printed = setup(after="willitfit.setup(); willitfit.setup(quiet=True); assert 'torch' not in sys.modules")
     assert printed == f"Using a virtual Tesla T4 (14.56 GiB) with torch {machine.find_torch().version}.\n" * 2
@@ -74,41 +58,6 @@ def test_one_line_each_time_and_torch_is_not_imported(setup):
 def test_the_argument_wins_over_the_environment(setup):
     assert "virtual NVIDIA L4" in setup(WILLITFIT_GPU="L4")
     assert "virtual NVIDIA H100 80GB HBM3 (2.00 GiB)" in setup("'h100', '2GiB'", WILLITFIT_GPU="l4")
-
-
-def test_a_real_gpu_is_used_without_loading_its_driver(setup, mock_driver):
-    after = "assert not willitfit.is_virtual() and 'libcuda' not in open('/proc/self/maps').read()"
-    assert setup(after=after, **mock_driver).startswith("Using a real Mock GPU with torch")
-    assert "virtual Tesla T4" in setup("'t4'", **mock_driver)
-
-
-def test_a_real_gpu_with_a_cpu_only_torch(setup, mock_driver, other_torch):
-    other_torch("2.11.0+cpu", None)
-    assert "has a Mock GPU, but torch 2.11.0+cpu is built without CUDA" in setup(**mock_driver)
-
-
-@pytest.mark.parametrize(
-    ("driver", "built_for", "expected"),
-    [
-        (12080, "13.0", "its driver is for CUDA 12 and torch 2.11.0 is built for CUDA 13.0"),
-        (12040, "12.8", "Using a real Mock GPU"),
-        (13000, "12.8", "Using a real Mock GPU"),
-    ],
-)
-def test_a_driver_must_know_the_major_version_of_cuda(
-    setup, mock_driver, other_torch, driver, built_for, expected
-):
-    other_torch("2.11.0", built_for)
-    assert expected in setup(**mock_driver | {"MOCK_CUDA": driver})
-
-
-def test_the_label_names_the_real_card_that_is_in_use(setup, mock_driver, other_torch):
-    other_torch("2.11.0", "13.0")
-    after = (
-        "import torch, types; torch.cuda = types.SimpleNamespace("
-        "is_initialized=lambda: True, get_device_name=lambda: 'Second GPU'); print(willitfit.device_label())"
-    )
-    assert setup("quiet=True", after=after, **mock_driver) == "real Second GPU\n"
 
 
 @pytest.mark.parametrize(

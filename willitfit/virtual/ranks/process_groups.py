@@ -16,7 +16,7 @@ import torch.multiprocessing
 from ...errors import WillItFitError
 from ..dispatch.skipping import HOST_BYTES
 from ..runtime import library
-from . import absent_ranks, launch, peers, torch_private
+from . import absent_ranks, launch, peers, sharded_state, torch_private
 from .launch import RanksNeeded
 
 Function = Callable[..., Any]
@@ -29,6 +29,7 @@ def install() -> None:
     initialize = _without_rendezvous(dist.init_process_group)
     for module in (dist, dist.distributed_c10d, dist.device_mesh):
         module.init_process_group = initialize  # type: ignore[attr-defined]
+    sharded_state.watch_for_saving()
     torch_private.wrap_group_maker(_without_gloo)
     dist.ProcessGroup.split_group = _telling_the_size(dist.ProcessGroup.split_group)  # type: ignore[method-assign]
     start = _in_this_process(torch.multiprocessing.start_processes)
@@ -44,21 +45,18 @@ def _without_rendezvous(initialize: Function) -> Function:
         if not backends <= {"nccl", "gloo"} or dist.is_initialized():
             return initialize(**given)
         rank, size = _number(given, "rank"), _number(given, "world_size")
-        if size == 1 and rank == 0 or launch.ranks:
+        if launch.ranks or (rank, size) == (0, 1):
             _require_rank_zero(rank, size)
-            alone = {
-                "init_method": None,
-                "store": dist.HashStore(),
-                "rank": 0,
-                "world_size": size or launch.ranks,
-            }
-            return initialize(**given | alone)
+            # Otherwise a watchdog thread keeps each message's tensors until its next round, a tenth of a
+            # second later. That is many steps here, and the peak would depend on the clock.
+            os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+            given |= {"init_method": None, "store": dist.HashStore()}
+            return initialize(**given | {"rank": 0, "world_size": size or launch.ranks})
         if rank is None or size is None:
             raise RanksNeeded(f"this program is written for torchrun: {_way_out('N')}")
-        place = given.get("init_method") or os.environ.get("MASTER_PORT", "")
-        if 0 <= rank < size and (
-            "nccl" in backends or not peers.are_coming(place.partition("?")[0], rank, size)
-        ):
+        place = (given.get("init_method") or "").partition("?")[0].removeprefix("env://")
+        place = place or os.environ.get("MASTER_PORT", "")
+        if 0 <= rank < size and ("nccl" in backends or not peers.are_coming(place, rank, size)):
             raise RanksNeeded(f"this program waits for {size} ranks, and only one is here: {_way_out(size)}")
         return initialize(**given)
 

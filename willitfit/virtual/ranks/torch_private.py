@@ -1,10 +1,26 @@
 """The private parts of torch.distributed that a lone rank uses, each with its reason."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
+
+SAVER = "torch.distributed.checkpoint.state_dict_saver"
+FSDP_STATES = "torch.distributed.fsdp._optim_utils"
+
+
+def wrap_saver(wrap: Callable[[Any], Any]) -> None:
+    """`save`, `async_save` and `save_state_dict` all end in this function."""
+    module: Any = sys.modules[SAVER]
+    module._save_state_dict = wrap(module._save_state_dict)
+
+
+def wrap_fsdp_gathering(wrap: Callable[[Any], Any]) -> None:
+    """Every way to get an optimizer's state out of FSDP ends in this function."""
+    module: Any = sys.modules[FSDP_STATES]
+    module._optim_state_dict = wrap(module._optim_state_dict)
 
 
 def wrap_group_maker(wrap: Callable[[Any], Any]) -> None:
