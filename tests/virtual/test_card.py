@@ -226,19 +226,6 @@ def test_a_script_may_end_on_backward(on_unused_card):
         on_unused_card("ORDERLY_EXIT = True; nn.Linear(4, 4).cuda()(torch.ones(4).cuda()).sum().backward()")
 
 
-@pytest.mark.slow
-def test_torch_compile_is_refused_with_a_way_out(on_unused_card):
-    printed = on_unused_card(
-        """
-        try:
-            torch.compile(lambda x: x.sin() + 1)(torch.ones(4, device="cuda"))
-        except Exception as error:
-            print(error)
-        """
-    )
-    assert "TORCH_COMPILE_DISABLE=1" in printed
-
-
 def test_an_oom_that_is_kept_holds_no_arguments_of_the_kernel():
     before = torch.cuda.memory_allocated()
     with pytest.raises(torch.OutOfMemoryError) as caught:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import re
 import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 
-from willitfit import CARDS, GiB, MiB, WillItFitError, machine
+from willitfit import CARDS, GiB, MiB, WillItFitError, format_bytes, machine
 from willitfit.virtual import cards
 from willitfit.virtual.cards import Card, choose_card
 
@@ -38,6 +39,15 @@ def test_every_card_has_its_source_and_says_whose_context_it_has():
         assert (card.context_from or card.name, card.context_bytes) in own_contexts
         assert choose_card(key) is card
     assert CARDS["rtx4090"].context_from == CARDS["a100"].name
+
+
+def test_the_manual_lists_every_card_and_its_example_files_can_be_read(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/cards.md").read_text()
+    for key, card in CARDS.items():
+        figures = f"{card.sm_count} | {format_bytes(card.total_bytes)} | {card.context_bytes // MiB} MiB"
+        assert f"| `{key}` | {card.name} | {card.major}.{card.minor} | {figures}" in page
+    examples = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    assert [read(tmp_path, example).sm_count for example in examples] == [48, 128]
 
 
 @pytest.mark.parametrize("name", ["RTX 4090", " rtx-4090 ", "NVIDIA GeForce RTX 4090", "RTX_4090"])

@@ -104,7 +104,6 @@ def test_a_model_split_over_two_cards_and_one_copied_to_both_train_as_on_the_cpu
     )
 
 
-@pytest.mark.xfail(reason="random operators read the first card's generator")
 def test_operators_use_the_generator_and_the_memory_of_their_own_card(on_unused_card):
     on_unused_card(
         """

@@ -42,9 +42,6 @@ def pass_to_children(runtime: Runtime, ranks: int | None = None) -> None:
     prepend_to("PYTHONPATH", runtime.folder)
 
 
-bequeath = pass_to_children
-
-
 def inherited() -> Hardware | None:
     """What the parent has, unless this process was told to use another card."""
     record = json.loads(os.environ.get(_VARIABLE) or "null")
