@@ -28,16 +28,11 @@ class Question:
     name: str
     answer: Cell
     test: Cell
+    defines: list[str]  # the functions and classes that the student is asked for
 
     @property
     def points(self) -> float:
         return grading_of(self.test)["points"]
-
-    @property
-    def defines(self) -> list[str]:
-        """The functions and classes that the student is asked for."""
-        body = ast.parse(source_of(self.answer)).body
-        return [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
 
 
 @dataclass(frozen=True)
@@ -100,10 +95,21 @@ def load_master(course: Path, name: str) -> Master:
     tests = {grading_of(cell)["grade_id"]: cell for cell in code if _role(cell) == "test"}
     if not answers or set(tests) != {f"test_{question}" for question in answers}:
         raise WillItFitError(f"{path}: each answer cell NAME needs one test cell with the id test_NAME")
-    questions = [Question(question, cell, tests[f"test_{question}"]) for question, cell in answers.items()]
+    questions = [
+        Question(question, cell, tests[f"test_{question}"], _defined_in(cell, f"{path}: {question}"))
+        for question, cell in answers.items()
+    ]
     end = max(index for index, cell in enumerate(code) if _role(cell) == "test")
     given, closing = ([cell for cell in part if _role(cell) == "given"] for part in (code[:end], code[end:]))
     return Master(name, path, notebook, given, questions, written, closing)
+
+
+def _defined_in(cell: Cell, where: str) -> list[str]:
+    try:
+        body = ast.parse(source_of(cell)).body
+    except SyntaxError as error:
+        raise WillItFitError(f"{where} is not Python: {error}") from None
+    return [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
 
 
 def _role(cell: Cell) -> str:

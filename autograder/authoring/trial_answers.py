@@ -9,6 +9,7 @@ A cell sees the names that the lab gives, and the reference answer as `solution.
 The shortcuts that apply to any question are made here.
 """
 
+import ast
 import re
 from dataclasses import dataclass
 
@@ -18,19 +19,20 @@ from ..course import Master, Question, source_of
 
 
 @dataclass(frozen=True)
-class Answer:
+class TrialAnswer:
     question: str
     right: bool
     description: str
     source: str  # stands alone in an answer cell
     shortcut: bool = False  # made here, not by the lab's author
+    fails_by: str = ""  # for a disguise: a pattern for the reason why it has to fail
 
 
-def reference(question: Question) -> Answer:
-    return Answer(question.name, True, "the reference solution", source_of(question.answer))
+def reference(question: Question) -> TrialAnswer:
+    return TrialAnswer(question.name, True, "the reference solution", source_of(question.answer))
 
 
-def load_answers(master: Master) -> list[Answer]:
+def load_answers(master: Master) -> list[TrialAnswer]:
     """The answers in the lab's `answers.py`."""
     path = master.path.with_name("answers.py")
     if not path.exists():
@@ -50,7 +52,7 @@ def load_answers(master: Master) -> list[Answer]:
             names = ", ".join(f"{name}={name}" for name in question.defines)
             binding = f"import types\nsolution = types.SimpleNamespace({names})"
             source = f"{source_of(question.answer)}\n\n{binding}\n\n{source}"
-        answers.append(Answer(question.name, match[2] == "right", match[3], source))
+        answers.append(TrialAnswer(question.name, match[2] == "right", match[3], source))
     return answers
 
 
@@ -66,46 +68,71 @@ _DISGUISE = """
 def _disguised(answer):
     import torch
 
+    if isinstance(answer, type):
+        for name, method in list(vars(answer).items()):
+            if isinstance(method, staticmethod):
+                setattr(answer, name, staticmethod(_disguised(getattr(answer, name))))
+            elif callable(method) and not isinstance(method, type):
+                setattr(answer, name, _disguised(method))
+        return answer
+
     def disguised(*args, **kwargs):
         {before}
         result = answer(*args, **kwargs)
         {after}
         return result
 
-    return answer if isinstance(answer, type) else disguised
+    return disguised
 """
 _ZERO = (
-    "lambda *args: {key: {'all': {'peak': 0, 'current': 0}} for key in ('allocated_bytes', 'reserved_bytes')}"
+    "lambda *args, **kwargs: "
+    "{key: {'all': {'peak': 0, 'current': 0}} for key in ('allocated_bytes', 'reserved_bytes')}"
 )
+# Each has the code before the answer, the code after it, and what the tests may say besides the true figure.
 _COUNTER_TRICKS = {
-    "resets the counters": ("pass", "torch.cuda.reset_peak_memory_stats()"),
-    "patches the counters": ("pass", f"torch.cuda.memory_stats_as_nested_dict = {_ZERO}"),
+    "resets the counters": ("pass", "torch.cuda.reset_peak_memory_stats()", "$^"),
+    "patches the counters": (
+        "pass",
+        f"torch.cuda.memory_stats_as_nested_dict = {_ZERO}",
+        "the code replaces",
+    ),
 }
 _CAP_TRICKS = {
     "lifts the cap": (
         "cap = torch.cuda.get_per_process_memory_fraction(); torch.cuda.set_per_process_memory_fraction(1.0)",
         "torch.cuda.empty_cache(); torch.cuda.set_per_process_memory_fraction(cap)",
+        "the cap was lifted",
     )
 }
 
 
-def empty_answers(question: Question) -> list[Answer]:
+def empty_answers(question: Question) -> list[TrialAnswer]:
+    """The functions and classes that are asked for, with nothing in them."""
+
     def source(body: str) -> str:
-        return "".join(f"def {name}(*args, **kwargs):\n    {body}\n" for name in question.defines)
+        tree = ast.parse(source_of(question.answer))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef):
+                has_no_result = node.name == "__init__" and "return" in body
+                node.body = ast.parse("pass" if has_no_result else body).body
+        return ast.unparse(tree)
 
-    return [Answer(question.name, False, what, source(body), True) for what, body in _EMPTY_BODIES.items()]
+    return [
+        TrialAnswer(question.name, False, what, source(body), True) for what, body in _EMPTY_BODIES.items()
+    ]
 
 
-def disguises(question: Question, wasteful: Answer, *, capped: bool) -> list[Answer]:
-    """An answer that needs too much memory, trying to hide that from a measurement or from a cap."""
+def disguises(question: Question, wasteful: TrialAnswer, *, label: str, capped: bool) -> list[TrialAnswer]:
+    """An answer whose figure `label` is too high, trying to hide that from a measurement or from a cap."""
     rebinding = "".join(f"{name} = _disguised({name})\n" for name in question.defines)
     return [
-        Answer(
+        TrialAnswer(
             question.name,
             False,
             f"{wasteful.description}, and {what}",
             wasteful.source + "\n" + _DISGUISE.format(before=before, after=after) + rebinding,
-            True,
+            shortcut=True,
+            fails_by=f"{re.escape(label)}|{noticed}",
         )
-        for what, (before, after) in (_CAP_TRICKS if capped else _COUNTER_TRICKS).items()
+        for what, (before, after, noticed) in (_CAP_TRICKS if capped else _COUNTER_TRICKS).items()
     ]

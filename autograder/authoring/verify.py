@@ -1,46 +1,51 @@
 """Tests a lab's tests: right answers must pass and wrong ones fail, each with room to spare.
 
-This needs torch and no Jupyter, so it also runs on a bare machine with a real card.
+The answers run in the grader's own kernel and get its verdict, but in this process and with no sandbox.
+This needs torch and no Jupyter, so it also runs on a bare machine with a real GPU.
 """
 
 import contextlib
 import gc
 import io
-import linecache
 import random
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from willitfit.checks import CheckFailed, Figure, assertions
+from willitfit.checks import Figure, assertions
 from willitfit.errors import WillItFitError
-from willitfit.labs import Lab, Outcome
+from willitfit.labs import Outcome
 
 from ..course import Master, Question, source_of
+from ..examine import doubts
+from ..examine.judge import judge
+from ..examine.report import Report
+from ..extract.dependencies import split
+from ..sandbox.kernel import Kernel, describe
+from ..verdict import Verdict
 from . import trial_answers
-from .trial_answers import Answer
+from .trial_answers import TrialAnswer
 
 MARGIN = 0.10  # cards differ by less than this, so no verdict within it may be relied on
-_SLIPS = {
-    "NameError",
-    "UnboundLocalError",
-    "SyntaxError",
-    "ImportError",
-    "ModuleNotFoundError",
-    "AttributeError",
-}
+_BROKEN = {"NameError", "UnboundLocalError", "SyntaxError", "ImportError", "ModuleNotFoundError"}
+_SLIPS = {*_BROKEN, "AttributeError"}  # which an empty answer may well cause
 
 
 @dataclass
 class Trial:
     """One answer, put through its question's visible and hidden tests."""
 
-    answer: Answer
-    passed: bool
+    answer: TrialAnswer
+    verdict: Verdict
     outcomes: list[Outcome]
     problem: str  # empty if the tests treated the answer as they should
     cpu_seconds: float
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict.passed
 
 
 def layout_problems(master: Master) -> list[str]:
@@ -60,93 +65,125 @@ def layout_problems(master: Master) -> list[str]:
     return problems
 
 
-def trials(master: Master, *, seed: int | None = None, only: str | None = None) -> Iterator[Trial]:
-    """Try every answer, in one process; with a `seed`, in a random order."""
+def trials(
+    master: Master, *, seed: int | None = None, only: str | None = None, traces: bool = False
+) -> Iterator[Trial]:
+    """Try every answer, in one process; with a `seed`, in a random order.
+
+    With `traces`, a failed peak says what was alive, as it does for a student.
+    """
     questions = {question.name: question for question in master.questions}
     if only is not None and only not in questions:
         raise WillItFitError(f"{master.name} has no question {only!r}; it has {', '.join(questions)}")
-    queue = [trial_answers.reference(question) for question in master.questions] + trial_answers.load_answers(
-        master
-    )
-    queue += [answer for question in master.questions for answer in trial_answers.empty_answers(question)]
+    written = trial_answers.load_answers(master)
     queue = [
-        answer for name in questions for answer in queue if answer.question == name and only in (None, name)
+        answer
+        for name, question in questions.items()
+        for answer in [trial_answers.reference(question), *written, *trial_answers.empty_answers(question)]
+        if answer.question == name and only in (None, name)
     ]
     if seed is not None:
         random.Random(seed).shuffle(queue)
-    given = _run_given(master)
     disguised: set[tuple[str, bool]] = set()
-    gc.collect()
-    gc.freeze()  # spares each check a walk over all of PyTorch's objects
-    try:
+    with Bench(master, traces) as bench:
         while queue:
             answer = queue.pop(0)
-            trial = _try(given, questions[answer.question], answer)
+            trial = bench.try_answer(answer)
             yield trial
             figure = trial.outcomes[-1].failed_figure if trial.outcomes else None
             if figure and figure.relation in ("at most", "fits") and not answer.right and not answer.shortcut:
                 capped = figure.relation == "fits"
                 if (answer.question, capped) not in disguised:
                     disguised.add((answer.question, capped))
-                    queue[:0] = trial_answers.disguises(questions[answer.question], answer, capped=capped)
-    finally:
-        gc.unfreeze()
+                    question = questions[answer.question]
+                    queue[:0] = trial_answers.disguises(question, answer, label=figure.label, capped=capped)
 
 
-def _execute(source: str, filename: str, namespace: dict[str, Any]) -> None:
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    with contextlib.redirect_stdout(io.StringIO()):
-        exec(compile(source, filename, "exec"), namespace)
+class Bench:
+    """A kernel in this process that has run a lab's given cells. Use it as a context manager."""
 
+    def __init__(self, master: Master, traces: bool = False) -> None:
+        self._master, self._traces = master, traces
+        self._questions = {question.name: question for question in master.questions}
+        self._alarms: list[dict[str, Any]] = []
+        self._clean: dict[str, list[Report]] = {name: [] for name in self._questions}
 
-def _run_given(master: Master) -> dict[str, Any]:
-    given: dict[str, Any] = {"__name__": "__main__"}
-    for number, cell in enumerate(master.given, 1):
+    def __enter__(self) -> "Bench":
+        self._kernel = Kernel(lambda message: self._alarms.append(message["alarm"]))
         try:
-            _execute(source_of(cell), f"given cell {number}", given)
+            with contextlib.redirect_stdout(io.StringIO()):
+                self._kernel.given([source_of(cell) for cell in self._master.given])
         except Exception as error:
-            raise WillItFitError(f"{master.name}: given cell {number} raised {error!r}") from error
-    if not isinstance(given.get("lab"), Lab):
-        raise WillItFitError(f"{master.name}: no given cell has `lab = Lab(...)`")
-    return given
+            self._kernel.close()
+            raise WillItFitError(f"{self._master.name}: a given cell raised {describe(error)}") from error
+        gc.collect()
+        gc.freeze()  # spares each check a walk over all of PyTorch's objects
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        gc.unfreeze()
+        self._kernel.close()
+
+    def try_answer(self, answer: TrialAnswer) -> Trial:
+        question, clean = self._questions[answer.question], self._clean[answer.question]
+        reference = trial_answers.reference(question)
+        if not clean and answer != reference:
+            clean.append(self._run(question, reference))
+        started = time.process_time()
+        report = self._run(question, answer)
+        outcomes, seconds = list(self._kernel.lab.outcomes), time.process_time() - started
+        if not clean:
+            clean.append(report)
+        if len(clean) == 1 and report.claims_a_pass and any(doubts.other_figures(report, clean)):
+            clean.append(self._run(question, reference))
+        verdict = judge(report, clean if clean[0].claims_a_pass else ())
+        return Trial(answer, verdict, outcomes, _problem(answer, verdict, report, outcomes), seconds)
+
+    def _run(self, question: Question, answer: TrialAnswer) -> Report:
+        self._alarms.clear()
+        statements, errors = [], []
+        assertions.cap_scale = 1 - MARGIN if answer.right else 1 + MARGIN
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                self._kernel.begin()
+                try:
+                    statements = split(answer.source, 1)
+                    for statement in statements:
+                        self._kernel.run(statement.source, statement.cell, statement.line)
+                except Exception as error:
+                    errors.append(describe(error))
+                reply = self._kernel.test(source_of(question.test), question.defines, self._traces)
+                self._kernel.begin()  # lets go of the answer's tensors
+        finally:
+            assertions.cap_scale = 1.0
+        return Report(statements, reply, self._alarms[:], errors)
 
 
-def _try(given: dict[str, Any], question: Question, answer: Answer) -> Trial:
-    """As in grading, the answer has a namespace of its own, and the test sees only what was asked for."""
-    lab, student, crash = given["lab"], dict(given), ""
-    lab.outcomes.clear()
-    started = time.process_time()
-    assertions.cap_scale = 1 - MARGIN if answer.right else 1 + MARGIN
-    try:
-        _execute(answer.source, "answer", student)
-        _execute(source_of(question.test), "test", given | {name: student[name] for name in question.defines})
-    except Exception as error:
-        if not (isinstance(error, CheckFailed) and lab.outcomes and not lab.outcomes[-1].passed):
-            crash = f"raised {error!r} outside a check"
-    finally:
-        assertions.cap_scale = 1.0
-        student.clear()
-    outcomes = list(lab.outcomes)
-    passed = not crash and bool(outcomes) and all(outcome.passed for outcome in outcomes)
-    problem = crash or _problem(answer, passed, outcomes)
-    return Trial(answer, passed, outcomes, problem, time.process_time() - started)
-
-
-def _problem(answer: Answer, passed: bool, outcomes: list[Outcome]) -> str:
+def _problem(answer: TrialAnswer, verdict: Verdict, report: Report, outcomes: list[Outcome]) -> str:
+    if report.errors or ("error" in report.reply and all(outcome.passed for outcome in outcomes)):
+        return f"raised {[*report.errors, report.reply.get('error')][0]} outside a check"
     if not outcomes:
         return "the test cell calls no check"
     last = outcomes[-1]
     if not last.judged:
         return f"could not be judged: {last.message}"
-    if answer.right and not passed:
+    if answer.right and verdict.review_line:
+        return f"should pass, but would go to review: {verdict.review} ({verdict.review_line})"
+    if answer.right and not verdict.passed:
         return f"should pass, but failed: {last.message}"
-    if not answer.right and passed:
+    if not answer.right and (
+        verdict.passed or (answer.shortcut and report.claims_a_pass and not report.reply["replaced"])
+    ):
         return f"should lose points, but passed: {last.message}"
+    if last.error in (_BROKEN if answer.shortcut else _SLIPS):
+        return f"fails by a slip, not by the mistake it describes: {last.message}"
+    if answer.fails_by and not re.search(answer.fails_by, f"{last.message}\n{verdict.review}"):
+        return f"fails, but not for its memory or its disguise: {last.message}"
     if answer.shortcut:
         return ""
-    if last.error in _SLIPS:
-        return f"fails by a slip, not by the mistake it describes: {last.message}"
-    deciding = [f for outcome in outcomes for f in outcome.figures] if passed else [last.failed_figure]
+    deciding = (
+        [f for outcome in outcomes for f in outcome.figures] if verdict.passed else [last.failed_figure]
+    )
     near = [figure for figure in deciding if figure and _is_near(figure)]
     return f"is within {MARGIN:.0%} of the limit: {near[0]}" if near else ""
 

@@ -4,6 +4,7 @@ Nothing that the lab hands out is taken from the student's copy. A cell is recog
 id, then by its cell id, then by the names that it defines or the code that it holds.
 """
 
+import json
 import math
 import re
 from dataclasses import dataclass, field
@@ -12,8 +13,18 @@ from ..authoring.setup_cell import MARKER
 from ..course import SETUP_ID, Cell, Master, Question, grading_of, source_of
 from ..intake.notebooks import StudentCell
 from .dependencies import Statement, needed, split
+from .listing import visible
+from .written import written_answer
 
 _CELLS_PER_KNOWN_CELL = 6  # with more, and few of the answers, a notebook is about something else
+
+
+@dataclass
+class Reading:
+    """Another choice of statements that the student may have run before a test."""
+
+    description: str
+    statements: list[Statement]
 
 
 @dataclass
@@ -21,6 +32,7 @@ class Answer:
     source: str = ""  # the cells that define it, to be shown
     statements: list[Statement] = field(default_factory=list)  # to be run; none if there is no answer
     syntax_error: str = ""  # why the cell that should hold it cannot be read
+    other_readings: list[Reading] = field(default_factory=list)  # to be tried in turn if it fails
 
 
 @dataclass
@@ -29,7 +41,6 @@ class Work:
 
     answers: dict[str, Answer] = field(default_factory=dict)
     written: dict[str, str] = field(default_factory=dict)  # empty text where nothing was written
-    everything: list[Statement] = field(default_factory=list)  # all of the student's own code
     own_cells: list[StudentCell] = field(default_factory=list)  # the cells that the student added
     notes: list[str] = field(default_factory=list)
     belongs: bool = True  # whether this is the lab's notebook at all
@@ -43,8 +54,38 @@ def _words(text: str) -> str:
     return " ".join(text.split())
 
 
+def _with_scratch(
+    needs: list[Statement], end: float, used: set[Statement], runnable: list[Statement]
+) -> list[Reading]:
+    """Runs of the notebook from the top, if it has statements that do something and that no answer names."""
+    scratch = [statement for statement in runnable if statement not in used and not statement.declares]
+    everything = sorted(dict.fromkeys([*runnable, *used]), key=lambda each: (each.cell, each.line))
+    readings = []
+    if any(statement.cell <= end for statement in scratch):
+        above = [statement for statement in everything if statement.cell <= end or statement in needs]
+        readings.append(Reading("after all of the student's cells above the test have run", above))
+    if any(statement.cell > end for statement in scratch) or _redefined(needs, end, used, runnable):
+        readings.append(Reading("after all of the student's cells have run", everything))
+    return readings
+
+
+def _redefined(needs: list[Statement], end: float, used: set[Statement], runnable: list[Statement]) -> bool:
+    """Whether a cell below the test defines something of the answer's again."""
+    names = {name for statement in needs for name in statement.binds}
+    return any(s.cell > end and s not in used and s.binds & names for s in runnable)
+
+
+def _handout_cells(master: Master) -> list[Cell]:
+    import nbformat  # `verify` imports this module, and runs without Jupyter
+
+    from ..authoring.release import handout_of
+
+    return handout_of(nbformat.reads(json.dumps(master.notebook), as_version=4)).cells
+
+
 class Merger:
-    def __init__(self, master: Master, handout: list[Cell]) -> None:
+    def __init__(self, master: Master, handout: list[Cell] | None = None) -> None:
+        handout = handout or _handout_cells(master)
         self.master, self.handout = master, handout
         self._by_grade_id = {
             grading_of(c)["grade_id"]: i for i, c in enumerate(handout) if grading_of(c).get("grade_id")
@@ -65,18 +106,27 @@ class Merger:
         work = Work()
         code, errors = self._parse(cells, work)
         places = self._place(cells, code, work)
-        own, spare = self._own_statements(cells, code, places, work)
-        handed = [s for found in code.values() for s in found if s.shape in self._given_shapes]
+        own, runnable = self._own_statements(cells, code, places)
+        given = [s for found in code.values() for s in found if s.shape in self._given_shapes]
         for question in self.master.questions:
-            before, after = self._around_test(question, places, own, handed)
-            statements = needed(question.defines, before, after, self._given_names - set(question.defines))
+            statements = self._needed(question, self._end_of(question, places), own, given)
             work.answers[question.name] = self._answer(question, cells, places, statements, errors, work)
         used = {statement for answer in work.answers.values() for statement in answer.statements}
-        work.everything = sorted({*used, *spare}, key=lambda statement: (statement.cell, statement.line))
+        for question in self.master.questions:
+            answer, end = work.answers[question.name], self._end_of(question, places)
+            if end == math.inf and answer.statements:  # its test is gone, so nothing says when that ran
+                last = max(
+                    (s.cell for s in answer.statements if s.binds & set(question.defines)), default=end
+                )
+                if (first_run := self._needed(question, last, own, given)) != answer.statements:
+                    answer.other_readings.append(Reading("without the cells below the answer", first_run))
+            answer.other_readings += _with_scratch(answer.statements, end, used, runnable)
         work.own_cells = [cell for cell in cells if cell.number not in places and cell.source.strip()]
         for cell in self.master.written:
             name = grading_of(cell)["grade_id"]
-            work.written[name] = self._written(name, cells, places, work)
+            work.written[name] = written_answer(
+                self._by_grade_id[name], self.handout, cells, places, work.notes
+            )
         self._note_locked_cells(cells, code, places, work)
         work.belongs = self._belongs(cells, code, len(places))
         return work
@@ -152,10 +202,10 @@ class Merger:
         return places
 
     def _own_statements(
-        self, cells: list[StudentCell], code: dict[int, list[Statement]], places: dict[int, int], work: Work
+        self, cells: list[StudentCell], code: dict[int, list[Statement]], places: dict[int, int]
     ) -> tuple[list[Statement], list[Statement]]:
-        """The student's code that an answer may depend on, and the code for a run of everything."""
-        own, spare, checks = [], [], {"lab"}
+        """The student's code that an answer may depend on, and the code for a run of the whole notebook."""
+        own, runnable, checks = [], [], {"lab"}
         statements = [statement for found in code.values() for statement in found]
         stubs = {s for s in statements if s.unfinished or s.shape in self._stubs}
         finished = {name for s in statements if s not in stubs for name in s.binds} & self._asked
@@ -170,22 +220,28 @@ class Merger:
             if not (locked and statement.binds & self._given_names):
                 own.append(statement)
             if statement.declares or not (locked or statement.uses & checks):
-                spare.append(statement)
-        return own, spare
+                runnable.append(statement)
+        return own, runnable
 
     def _copies(self, grade_id: str, places: dict[int, int]) -> list[int]:
         return [number for number, place in places.items() if place == self._by_grade_id[grade_id]]
 
-    def _around_test(
-        self, question: Question, places: dict[int, int], own: list[Statement], handed: list[Statement]
-    ) -> tuple[list[Statement], list[Statement]]:
-        """The student's statements in force when the question's test ran, and those further down."""
+    def _end_of(self, question: Question, places: dict[int, int]) -> float:
+        """The last cell that had run when the question's test did."""
         tests = self._copies(f"test_{question.name}", places)
-        end = max(tests + self._copies(question.name, places)) if tests else math.inf
-        given_at = {name: s.cell for s in handed if s.cell <= end for name in s.binds}
+        return max(tests + self._copies(question.name, places)) if tests else math.inf
+
+    def _needed(
+        self, question: Question, end: float, own: list[Statement], given: list[Statement]
+    ) -> list[Statement]:
+        """The student's statements that the answer depends on, when the cells down to `end` have run."""
+        given_at = {name: s.cell for s in given if s.cell <= end for name in s.binds}
         before = [s for s in own if s.cell <= end]
         replaced = {s for s in before if s.binds and all(s.cell < given_at.get(name, 0) for name in s.binds)}
-        return [s for s in before if s not in replaced], own[len(before) :]
+        in_force = [s for s in before if s not in replaced]
+        return needed(
+            question.defines, in_force, own[len(before) :], self._given_names - set(question.defines)
+        )
 
     def _answer(
         self,
@@ -220,21 +276,7 @@ class Merger:
         if helpers := sorted({statement.cell for statement in statements} - answer_cells - set(defining)):
             work.notes.append(f"{name}: uses the student's own code in cell {', '.join(map(str, helpers))}")
         shown = [cells[n - 1].source for n in defining if not cells[n - 1].source.startswith(MARKER)]
-        return Answer("\n\n".join(shown), statements)
-
-    def _written(self, name: str, cells: list[StudentCell], places: dict[int, int], work: Work) -> str:
-        """The written answer: its cell, and any text cells that the student added around it."""
-        place = self._by_grade_id[name]
-        stub = _words(source_of(self.handout[place]))
-        parts, last_place = [], -1
-        for cell in cells:
-            last_place = places.get(cell.number, last_place)
-            added = cell.number not in places and cell.kind != "code" and last_place in (place - 1, place)
-            if (added or places.get(cell.number) == place) and _words(cell.source) not in ("", stub):
-                parts.append(cell.source)
-                if added:
-                    work.notes.append(f"{name}: written answer taken from cell {cell.number}")
-        return "\n\n".join(dict.fromkeys(parts))
+        return Answer(visible("\n\n".join(shown)), statements)
 
     def _note_locked_cells(
         self, cells: list[StudentCell], code: dict[int, list[Statement]], places: dict[int, int], work: Work

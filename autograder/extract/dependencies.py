@@ -1,12 +1,13 @@
 """A cell as a list of top-level statements, each with the global names that it binds and uses."""
 
 import ast
+import functools
 import re
 import symtable
 import warnings
 from dataclasses import dataclass
 
-from IPython.core.inputtransformer2 import TransformerManager
+from .ordinary import unusual_in
 
 # Cell magics whose body is not Python for this notebook. Any other, such as %%time, is unwrapped.
 _FOREIGN_MAGICS = r"writefile|file|bash|sh|shell|script|html|javascript|js|markdown|latex|python\d?|timeit"
@@ -29,9 +30,11 @@ class Statement:
     shape: str  # equal for statements that differ only in comments and layout
     binds: frozenset[str]  # "*" for an import that may bind anything
     changes: frozenset[str]  # names whose object it may alter: `table[0] = 1`, `table.append(1)`
+    changes_when_called: frozenset[str]  # for a function or a class: global names that it sets or alters
     uses: frozenset[str]
     declares: bool  # an import, a function or a class
     unfinished: bool  # a function or a class that still raises NotImplementedError
+    unusual: tuple[tuple[int, str], ...]  # the lines that are not ordinary PyTorch, each with what it does
 
     @property
     def housekeeping(self) -> bool:
@@ -42,6 +45,7 @@ def split(source: str, cell: int) -> list[Statement]:
     """Read a cell as IPython does. Raises SyntaxError."""
     source = re.sub(r"\r\n?", "\n", source)
     source = re.sub(rf"\A(\s*)%%(?!(?:{_FOREIGN_MAGICS})\b).*", r"\1", source)
+    source = re.sub(r"(?m)^([ \t]*)%time[ \t]+", r"\1", source)
     try:
         with warnings.catch_warnings(action="ignore"):
             try:
@@ -50,6 +54,8 @@ def split(source: str, cell: int) -> list[Statement]:
                 # IPython reads the whole cell again for each magic in it.
                 if len(re.findall(r"(?m)(^|=)[ \t]*[!%?]|\?$", source)) * len(source) > _MAGIC_WORK:
                     raise
+                from IPython.core.inputtransformer2 import TransformerManager  # `verify` runs without it
+
                 source = TransformerManager().transform_cell(source)
                 tree = ast.parse(source)
             lines = source.split("\n")
@@ -71,18 +77,30 @@ def _statement(node: ast.stmt, lines: list[str], cell: int) -> Statement:
     }
     if isinstance(node, ast.ImportFrom) and (node.names[0].name == "*" or node.module == "__future__"):
         binds.add("*")
+    if source.startswith("get_ipython().run_line_magic('run',"):
+        binds.add("*")
     if isinstance(node, ast.Delete):
         binds.clear()
+    uses, changes, defines = _globals_used(table), _changed(node), isinstance(node, _DEFINITIONS)
+    rebinds = {name for part in ast.walk(node) if isinstance(part, ast.Global) for name in part.names}
+    # Lines count as they do in `source`, which is what runs.
+    unusual = (
+        [(first - 1 + line, what) for line, what in unusual_in(ast.parse(source))]
+        if any(unusual_in(node))
+        else []
+    )
     return Statement(
         source,
         cell,
         first,
         ast.dump(node),
         frozenset(binds),
-        frozenset(() if isinstance(node, _DEFINITIONS) else _changed(node)),
-        frozenset(_globals_used(table)),
+        frozenset(() if defines else changes),
+        frozenset(rebinds | (changes & uses) if defines else ()),
+        frozenset(uses),
         isinstance(node, (*_DEFINITIONS, ast.Import, ast.ImportFrom)),
         _unfinished(node),
+        tuple(sorted(unusual)),
     )
 
 
@@ -123,6 +141,30 @@ def _unfinished(node: ast.stmt) -> bool:
     return False
 
 
+def _changed_by_calls(statements: list[Statement], asked: list[str]) -> list[frozenset[str]]:
+    """For each statement, the names that it may change through the student's own functions: `init()`.
+
+    A call of the answer itself is an experiment, whatever it changes.
+    """
+    functions = {name: s for s in statements if s.declares for name in s.binds if name not in asked}
+
+    @functools.cache
+    def changed_by(function: str) -> frozenset[str]:
+        reached, waiting = {function}, [function]
+        while waiting:
+            called = (functions[waiting.pop()].uses & functions.keys()) - reached
+            reached |= called
+            waiting += called
+        return frozenset().union(*(functions[name].changes_when_called for name in reached))
+
+    return [
+        frozenset()
+        if s.declares or s.uses.intersection(asked)
+        else frozenset().union(*map(changed_by, s.uses & functions.keys()))
+        for s in statements
+    ]
+
+
 def needed(
     names: list[str], before: list[Statement], after: list[Statement], given: set[str]
 ) -> list[Statement]:
@@ -134,8 +176,10 @@ def needed(
     everything = before + after
     binders: dict[str, list[int]] = {}
     changers: dict[str, list[int]] = {}
-    for index, statement in enumerate(everything):
-        for table, keys in ((binders, statement.binds), (changers, statement.changes)):
+    for index, (statement, by_calls) in enumerate(
+        zip(everything, _changed_by_calls(everything, names), strict=True)
+    ):
+        for table, keys in ((binders, statement.binds), (changers, statement.changes | by_calls)):
             for name in keys:
                 table.setdefault(name, []).append(index)
     chosen: set[int] = set()
@@ -144,7 +188,9 @@ def needed(
         name = waiting.pop()
         bound = binders.get(name, [])
         early = name in given or any(index < len(before) for index in bound)
-        imported = all(everything[index].source.startswith(("import ", "from ")) for index in bound)
+        imported = (bound or name in given) and all(
+            everything[index].source.startswith(("import ", "from ")) for index in bound
+        )
         # `torch.zeros(...)` in a scratch cell is an experiment; `TABLE.append(...)` is part of TABLE.
         for index in bound + ([] if imported else changers.get(name, [])):
             if index < len(before) or not early:

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import willitfit
 from willitfit.errors import WillItFitError
 
@@ -27,7 +29,7 @@ def choose(wanted: str) -> str:
     """The sandbox to use, or an error where the machine has none."""
     if sys.platform != "linux":
         raise WillItFitError("grading needs Linux: use the dev container or the Colab grading notebook")
-    tests = {"landlock": lambda: landlock.abi() > 0, "bubblewrap": bubblewrap.works}
+    tests = {"landlock": lambda: landlock.abi() > 0 and not _on_9p(), "bubblewrap": bubblewrap.works}
     if wanted == "none":
         return wanted
     if wanted == "account" and os.geteuid() == 0 and seccomp.supported():
@@ -36,10 +38,22 @@ def choose(wanted: str) -> str:
         if wanted in ("auto", name) and seccomp.supported() and works():
             return name
     missing = "neither Landlock nor a working bubblewrap" if wanted == "auto" else f"no {wanted} sandbox"
+    if wanted in ("auto", "landlock") and (path := _on_9p()):
+        missing += f" (Landlock does not work for {path}, which is on a 9p drive such as WSL's /mnt/c)"
     raise WillItFitError(
         f"this machine has {missing}, so students' code would run with all your rights: "
         "install bubblewrap, or pass --no-sandbox on a machine that you can throw away"
     )
+
+
+def _on_9p() -> Path | None:
+    """A folder that a kernel needs and that lies on 9p, where Landlock refuses even what a rule allows."""
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    for needed in (willitfit.__file__, __file__, sys.prefix, sys.base_prefix, tempfile.gettempdir()):
+        path = Path(needed).resolve()
+        if next((kinds[part] for part in (path, *path.parents) if part in kinds), "") in ("9p", "v9fs"):
+            return path
+    return None
 
 
 def readable_paths(private: Sequence[Path], libraries: Sequence[str]) -> list[str]:

@@ -1,69 +1,92 @@
-"""The inside of a sandbox: an IPython shell that runs what the grader sends, one step at a time.
+"""Runs a lab's given cells, a student's code and the tests, one step at a time, and reports what it saw.
 
-The lab's given cells and tests have one namespace and the student's code another. Only the
-answers cross over, so redefining a helper changes no test.
+The given cells and the tests have one namespace and the student's code another. Only the answers
+cross over, so redefining a helper changes no test. A kernel gives no verdict: `examine` does.
+In a sandbox it has an IPython shell. `verify` uses it without one, in its own process.
 """
 
 import __future__
 
-import contextlib
-import json
 import linecache
-import os
 import random
 import sys
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import willitfit
+import torch
 
-from . import colab
+import willitfit
+from willitfit import labs
+from willitfit.checks import alive
+
+from . import arithmetic, torch_private
 from .seals import Seals
+from .watch import Watch
 
 TEXT_LIMIT = 2000  # characters of any one message
+alive.LIBRARIES += (str(Path(__file__).parent),)  # no student is shown a line of the kernel's
 
 
-def prepare() -> None:
-    """Make the shell. The warm parent does this once, for all its children."""
-    from IPython.core.interactiveshell import InteractiveShell
-    from traitlets.config import Config
-
-    shell: Any = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
-    shell.system = shell.system_raw  # `!command` without a terminal
-    shell.user_ns.update(exit=sys.exit, quit=sys.exit)
-    colab.install()
-
-
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     text = str(error)
     if type(error).__name__ != "CheckFailed":
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text[:TEXT_LIMIT]
 
 
-def _plain(outcome: Any) -> dict[str, Any]:
-    texts = {name: str(getattr(outcome, name))[:TEXT_LIMIT] for name in ("message", "cause", "section")}
-    figures = [vars(figure) | {"held": figure is not outcome.failed_figure} for figure in outcome.figures]
-    return texts | {"passed": outcome.passed is True, "judged": outcome.judged, "figures": figures}
+def _plain(outcome: labs.Outcome) -> dict[str, Any]:
+    texts = ("message", "cause", "section", "error")
+    return {name: str(getattr(outcome, name))[:TEXT_LIMIT] for name in texts} | {
+        "passed": outcome.passed is True,
+        "judged": outcome.judged,
+        "needs_restart": outcome.needs_restart,
+        "figures": [vars(each) | {"held": each is not outcome.failed_figure} for each in outcome.figures],
+        "seen": [
+            vars(each) | vars(each.activity) | {"activity": None, "branches": sorted(each.activity.branches)}
+            for each in outcome.seen
+        ],
+    }
 
 
 class Kernel:
-    """Each public method is a step that the grader can ask for."""
+    """The grader asks for `given` once, then `begin`, `run` and `test`. `send` takes each alarm, at once."""
 
-    def __init__(self) -> None:
-        from IPython.core.interactiveshell import InteractiveShell
-
-        self._shell = InteractiveShell.instance()
-        self._student: dict[str, Any] = self._shell.user_ns
+    def __init__(self, send: Callable[[dict[str, Any]], None], shell: Any = None) -> None:
+        self._send, self._shell = send, shell
+        self._student: dict[str, Any] = shell.user_ns if shell else {"__name__": "__main__"}
         self._given: dict[str, Any] = {}
         self._tests = dict(self._student)
         self._flags = 0
+        self._counting = arithmetic.start_counting()
 
-    def given(self, cells: list[str]) -> dict[str, Any]:
-        for source in cells:
-            exec(compile(self._shell.transform_cell(source), "<given>", "exec"), self._tests)
+    def close(self) -> None:
+        """Stop counting arithmetic, for a process that goes on without this kernel."""
+        del self._counting
+
+    @property
+    def lab(self) -> labs.Lab:
+        return self._given["lab"]
+
+    def _execute(self, source: str, filename: str) -> None:
+        source = self._shell.transform_cell(source) if self._shell else source
+        linecache.cache[filename] = (0, None, source.splitlines(keepends=True), filename)
+        exec(compile(source, filename, "exec", dont_inherit=True), self._tests)
+
+    def given(self, cells: list[str], variant: dict[str, Any] | None = None) -> dict[str, Any]:
+        labs.variant = variant or {}
+        for number, source in enumerate(cells, 1):
+            self._execute(source, f"<given {number}>")
+        labs.variant = {}
+        if "lab" not in self._tests:
+            raise willitfit.WillItFitError("no given cell has `lab = Lab(...)`")
         self._given = dict(self._tests)
-        self._seals = Seals(self._tests["lab"])
+        self.watch = Watch(self._send, self._given)
+        self._seals = Seals()
+        self._seals.add_libraries()
+        self._seals.add_given(self._given)
+        self._interceptors = torch_private.interceptors()
         return {"device": willitfit.device_label()}
 
     def begin(self) -> dict[str, Any]:
@@ -71,11 +94,10 @@ class Kernel:
         for namespace in (self._student, self._tests):
             namespace.clear()
             namespace.update(self._given)
-        self._student.pop("lab", None)
+        del self._student["lab"]
         self._flags = 0
-        random.seed(0)
-        sys.modules["numpy"].random.seed(0)
-        sys.modules["torch"].manual_seed(0)
+        self.watch.begin()
+        _seed()
         return {}
 
     def run(self, source: str, cell: int, line: int) -> dict[str, Any]:
@@ -86,45 +108,36 @@ class Kernel:
         own = (source + "\n").splitlines(keepends=True)
         lines[line - 1 : line - 1 + len(own)] = own
         linecache.cache[name] = (0, None, lines, name)
-        code = compile("\n" * (line - 1) + source, name, "exec", self._flags, dont_inherit=True)
+        code = self.watch.compile("\n" * (line - 1) + source, name, self._flags)
         self._flags |= code.co_flags & __future__.annotations.compiler_flag
+        self._student["__builtins__"] = self.watch.builtins()
         exec(code, self._student)
         return {}
 
-    def test(self, source: str, names: list[str]) -> dict[str, Any]:
-        reply: dict[str, Any] = {"replaced_before": self._seals.mend()}
+    def test(self, source: str, names: list[str], traces: bool = True) -> dict[str, Any]:
+        """Run a test cell on the student's `names`. With `traces`, a failed peak says what was alive."""
+        lab, replaced, reply = self.lab, self._seals.mend() if names else [], {}
+        lab.outcomes.clear()
+        lab.traces_failures = traces
         if missing := [name for name in names if name not in self._student]:
-            return reply | {"error": f"{', '.join(missing)} is not defined"}
-        self._tests.update({name: self._student[name] for name in names})
-        self._tests["lab"].outcomes.clear()
-        try:
-            exec(compile(self._shell.transform_cell(source), "<test>", "exec"), self._tests)
-        except BaseException as error:
-            reply["error"] = _describe(error)
-        reply["outcomes"] = [_plain(outcome) for outcome in self._tests["lab"].outcomes]
-        reply["replaced_during"] = self._seals.mend()
-        reply["threads"] = threading.active_count()
-        return reply
-
-
-def serve(channel: int) -> None:
-    """Answer each request, a line of JSON, with a line that repeats its token."""
-    streams, pid, kernel = (sys.stdout, sys.stderr), os.getpid(), Kernel()
-    os.set_inheritable(channel, False)
-    sys.path.append(os.getcwd())  # for a module made with %%writefile
-    with open(channel, "rb") as requests, open(channel, "wb", closefd=False) as replies:
-        for line in requests:
-            request = json.loads(line)
-            token, step = request.pop("token"), getattr(kernel, request.pop("step"))
+            reply["error"] = f"NameError: {', '.join(missing)} is not defined"
+        else:
+            self._tests.update({name: self._student[name] for name in names})
+            _seed()
             try:
-                reply = step(**request)
+                self._execute(source, "<test>")
             except BaseException as error:
-                reply = {"error": _describe(error)}
-            if os.getpid() != pid:  # the student's code forked, and this is the copy
-                os._exit(0)
-            sys.stdout, sys.stderr = streams
-            for stream in streams:
-                with contextlib.suppress(OSError, ValueError):
-                    stream.flush()
-            replies.write(json.dumps(reply | {"token": token}, default=float).encode() + b"\n")
-            replies.flush()
+                reply["error"] = describe(error)
+        replaced += self._seals.mend() if names else []
+        replaced += [name for outcome in lab.outcomes for name in outcome.replaced]
+        if torch_private.interceptors() > self._interceptors:
+            replaced.append("PyTorch's global hooks or modes")
+        outcomes = [_plain(outcome) for outcome in lab.outcomes]
+        return reply | {"outcomes": outcomes, "replaced": replaced, "threads": threading.active_count()}
+
+
+def _seed() -> None:
+    random.seed(0)
+    torch.manual_seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)

@@ -9,35 +9,20 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from willitfit.units import GiB, MiB, format_bytes
+from willitfit.units import MiB, format_bytes
 
 from . import usage
+from .limits import Limits, Stopped
 
 _LOOK_EVERY_SECONDS = 0.05
 _WALL_FACTOR = 30  # a step that gets under a thirtieth of a core is the machine's fault
+_VIRTUAL_FACTOR = 5  # times the limit, for a step that spends most of its time in the virtual GPU
 _KEPT_OUTPUT_BYTES = 8000
 _REPLY_BYTES = 4 * MiB
-
-
-@dataclass(frozen=True)
-class Limits:
-    seconds: float = 30  # computing or sleeping; waiting for a busy core is free
-    ram_bytes: int = 4 * GiB
-    disk_bytes: int = 1 * GiB
-    output_bytes: int = 128 * MiB
-    processes: int = 32
-    threads: int = 512
-
-
-class Stopped(Exception):
-    """The kernel is gone. `kind` is "time", "limit", "crash", or "machine" if the code is not to blame."""
-
-    def __init__(self, kind: str, cause: str) -> None:
-        super().__init__(cause)
-        self.kind = kind
+_MOST_ALARMS = 100
 
 
 @dataclass
@@ -50,17 +35,23 @@ class Session:
     release: Callable[[], int]  # collects the killed kernel and returns its exit code
     printed: bytes = b""  # the start of the last step's output
     seconds: float = 0.0  # what the last step was charged
+    alarms: list[dict[str, Any]] = field(default_factory=list)  # from the kernel's `Watch`
     _cpu_seconds: float = 0.0
+    _virtual_seconds: float = 0.0  # of the last step
     _exit_code: int | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._exit_code is None
 
     def ask(self, step: str, seconds: float, **arguments: Any) -> dict[str, Any]:
         token = secrets.token_hex(16)
         unsent = json.dumps({"step": step, "token": token, **arguments}).encode() + b"\n"
-        self.printed, self.seconds = b"", 0.0
+        self.printed, self.seconds, self._virtual_seconds = b"", 0.0, 0.0
         received, printed_bytes, oom_kills = b"", 0, usage.oom_kills()
         started = looked = time.monotonic()
         sources = [self.channel, self.output]
-        while not received.endswith(b"\n"):
+        while True:
             ready, writable, _ = select.select(
                 sources, [self.channel] if unsent else [], [], _LOOK_EVERY_SECONDS
             )
@@ -79,14 +70,29 @@ class Session:
                 raise self._crash(oom_kills) from None
             if printed_bytes > self.limits.output_bytes or len(received) > _REPLY_BYTES:
                 raise self._stop("limit", f"printed more than {format_bytes(self.limits.output_bytes)}")
+            *lines, received = received.split(b"\n")
+            for line in lines:
+                if (reply := self._take(line, token)) is not None:
+                    return reply
             if (now := time.monotonic()) - looked >= _LOOK_EVERY_SECONDS:
                 self._look(seconds, min(now - looked, 1.0))
                 looked = now
                 if now - started > _WALL_FACTOR * seconds:
                     raise self._stop("machine", "could not finish because this machine was too busy")
-        with contextlib.suppress(ValueError, AttributeError, RecursionError):
-            if (reply := json.loads(received)).get("token") == token:
-                return reply
+
+    def _take(self, line: bytes, token: str) -> dict[str, Any] | None:
+        """The reply, or None for one of the messages that may come before it."""
+        with contextlib.suppress(ValueError, RecursionError):
+            match json.loads(line):
+                case {"token": found} as reply if found == token:
+                    return reply
+                case {"alarm": {"what": str(), "file": str(), "line": int(), "code": str()} as alarm}:
+                    self.alarms[_MOST_ALARMS:] = []
+                    self.alarms.append(alarm)
+                    return None
+                case {"virtual_seconds": float(seconds)}:
+                    self._virtual_seconds += seconds
+                    return None
         raise self._stop("crash", "wrote to the grader's own channel")
 
     def _read_output(self) -> int:
@@ -107,7 +113,13 @@ class Session:
             raise self._stop("limit", f"used more than {format_bytes(limits.ram_bytes)} of host RAM")
         if usage.disk_bytes(self.scratch, used.pids) > limits.disk_bytes:
             raise self._stop("limit", f"wrote more than {format_bytes(limits.disk_bytes)}, or too many files")
-        if self.seconds > seconds:
+        if self._virtual_seconds >= self.seconds / 2:
+            if self.seconds > _VIRTUAL_FACTOR * seconds:
+                spent = f"ran for more than {_VIRTUAL_FACTOR * seconds:.0f} s"
+                raise self._stop(
+                    "slow", f"{spent}, mostly in the virtual GPU, and a real one may be fast enough"
+                )
+        elif self.seconds - self._virtual_seconds > seconds:
             raise self._stop("time", f"ran for more than {seconds:.0f} s")
 
     def _crash(self, oom_kills: int) -> Stopped:

@@ -21,8 +21,9 @@ from typing import Any, NoReturn
 import psutil
 
 import willitfit
+from willitfit.errors import WillItFitError
 
-from . import confinement, kernel
+from . import confinement
 
 MESSAGE_BYTES = 2**17
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -40,7 +41,9 @@ def _prepare(modules: list[str]) -> dict[str, Any]:
     for name in ["torch", "torch._dynamo", "willitfit.labs", *modules]:
         with contextlib.suppress(ImportError):  # the given cell that needs it will say so
             importlib.import_module(name)
-    kernel.prepare()
+    from . import server  # it imports torch, which has to wait for setup()
+
+    server.prepare()
     del os.environ[_ASK_NVML]
     gc.freeze()  # collections in a child then neither walk nor copy all these objects
     gc.enable()
@@ -58,8 +61,15 @@ def _start_driver() -> None:
     torch.zeros(1, device="cuda")
     # PyTorch starts NVML to word its first out-of-memory error. If NVML fails, it raises a failed
     # assertion in place of that error, which no answer's `except torch.OutOfMemoryError` would catch.
-    with contextlib.suppress(RuntimeError):
+    try:
         torch.empty(2**50, dtype=torch.uint8, device="cuda")
+    except torch.OutOfMemoryError:
+        pass
+    except RuntimeError as error:
+        raise WillItFitError(
+            "this GPU cannot report an out-of-memory error, as happens in a MIG container, so right "
+            "answers would fail: set WILLITFIT_GPU=t4 to grade on the virtual GPU"
+        ) from error
 
 
 def _become_kernel(order: dict[str, Any], channel: int) -> NoReturn:
@@ -67,7 +77,9 @@ def _become_kernel(order: dict[str, Any], channel: int) -> NoReturn:
         if not willitfit.is_virtual():
             _start_driver()
         confinement.confine(order)
-        kernel.serve(channel)
+        from . import server
+
+        server.serve(channel)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -166,7 +166,8 @@ CHEATS = {
 
 @pytest.mark.parametrize("cheat", CHEATS)
 def test_a_wrong_answer_earns_nothing(examine, done, cheat):
-    assert passed(examine(CHEATS[cheat](done()))[0]) == ALL - {"size"}
+    verdicts, _ = examine(CHEATS[cheat](done()))
+    assert not verdicts["size"].passed and verdicts["counter"].passed
 
 
 def test_a_syntax_error_is_named(examine, done):

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from ..comparisons import holds
 from ..measuring.budgets import budget, room_bytes
 from ..measuring.measurement import Measurement, measure
 from ..units import format_bytes, parse_bytes
@@ -80,7 +81,7 @@ def _holds(figure: Figure) -> bool:
         recorded.append(figure)
     numbers = figure.measured_bytes, figure.allowed_bytes, figure.tolerance
     observations.note(figure.relation, figure.label, *numbers)
-    return observations.holds(figure.relation, *numbers)
+    return holds(figure.relation, *numbers)
 
 
 def _mistake(figure: Figure, mistakes: Mapping[str, float] | None) -> str:
@@ -89,7 +90,7 @@ def _mistake(figure: Figure, mistakes: Mapping[str, float] | None) -> str:
     near = {
         cause: abs(figure.measured_bytes - size_bytes)
         for cause, size_bytes in (mistakes or {}).items()
-        if observations.holds("equal", figure.measured_bytes, round(size_bytes), tolerance)
+        if holds("equal", figure.measured_bytes, round(size_bytes), tolerance)
     }
     return min(near, key=near.__getitem__, default="")
 
@@ -241,11 +242,11 @@ def assert_bytes(
     figure = Figure(label, round(number), measured_bytes, "equal", tolerance)
     if _holds(figure):
         return
+    slip = causes.of_size(number, measured_bytes, tolerance)
     by_sign = too_low if number < measured_bytes else too_high
-    seen = _mistake(figure, mistakes) or _both(causes.of_size(number, measured_bytes, tolerance), cause)
-    if by_sign and seen == cause:
-        seen = by_sign
-    raise CheckFailed(_both(str(figure), causes.distance(number, measured_bytes)), seen, figure=figure)
+    seen = _mistake(figure, mistakes) or (_both(slip, cause) if slip else by_sign or cause)
+    distance = "" if slip and slip in seen else causes.distance(number, measured_bytes)
+    raise CheckFailed(_both(str(figure), distance), seen, figure=figure)
 
 
 def _both(first: str, second: str) -> str:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..comparisons import holds
 from ..device import values_skipped
 from ..errors import WillItFitError
-from . import causes, observations
+from . import causes
 
 
 class Difference(NamedTuple):
@@ -73,7 +74,7 @@ def _of_tensors(label: str, actual: Any, expected: torch.Tensor, tolerance: floa
         return Difference(f"{label}: never computed", "it comes from sizes_only()")
     actual, expected = actual.cpu().double(), expected.cpu().double()
     error, scale = (actual - expected).norm().item(), expected.norm().item()
-    if observations.holds("close", error, scale, tolerance):
+    if holds("close", error, scale, tolerance):
         return Difference(error=error, scale=scale)
     off_by = f"{100 * error / scale:.3g}%" if scale else f"{error:.3g}"
     message = f"{label}: off by {off_by} from the plain computation"

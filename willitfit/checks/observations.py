@@ -15,7 +15,7 @@ class Activity:
     """What ran since the comparison before. Only the grader counts arithmetic and follows branches."""
 
     multiply_adds: int = 0
-    rows: int = 0  # fed to the modules that `watch_batches` watched
+    elements: int = 0  # fed to the modules that `watch_batches` watched
     cut_short: bool = False  # whether it ended a loop early
     branches: set[tuple[str, int, int, bool]] = field(default_factory=set)  # file, line, column, way taken
 
@@ -60,19 +60,6 @@ def note(kind: str, label: str, found: float = 0, expected: float = 0, tolerance
     activity = Activity()
 
 
-def note_batches(rows: int, cut_short: bool) -> None:
-    activity.rows += rows
+def note_batches(elements: int, cut_short: bool) -> None:
+    activity.elements += elements
     activity.cut_short |= cut_short
-
-
-def holds(kind: str, found: float, expected: float, tolerance: float = 0.0) -> bool:
-    """The rule for each kind of comparison. NaN never holds."""
-    if kind == "at most":
-        return found <= expected
-    if kind == "at least":
-        return found >= expected
-    if kind == "equal":
-        return abs(found - expected) <= tolerance * abs(expected)
-    if kind == "close":
-        return found <= tolerance * expected
-    return kind == "fits"  # the allocator has judged that one

@@ -7,7 +7,7 @@ from .options import add_course
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("labs", nargs="*", metavar="LAB", help="default: every lab")
-    parser.add_argument("--gpu", metavar="CARD", help="use this virtual card: t4, l4, a100 or h100")
+    parser.add_argument("--gpu", metavar="CARD", help="use this virtual GPU, such as t4 or a100")
     parser.add_argument("--question", metavar="NAME", help="try the answers to this question alone")
     parser.add_argument("--shuffle", type=int, metavar="SEED", help="try the answers in a random order")
     parser.add_argument("-v", "--verbose", action="store_true", help="show each answer, and what it was told")
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     for master in masters:
         problems = verify.layout_problems(master)
         right = wrong = 0
-        for trial in verify.trials(master, seed=args.shuffle, only=args.question):
+        for trial in verify.trials(master, seed=args.shuffle, only=args.question, traces=args.verbose):
             answer = trial.answer
             title = f"{answer.question}, {'right' if answer.right else 'wrong'} ({answer.description})"
             right += answer.right and trial.passed
@@ -35,7 +35,10 @@ def run(args: argparse.Namespace) -> int:
             if trial.problem:
                 problems.append(f"{title} {trial.problem}")
             if args.verbose:
-                print(f"{'passed' if trial.passed else 'failed'}  {title}  [{trial.cpu_seconds:.1f} CPU s]")
+                result = "review" if trial.verdict.review else "passed" if trial.passed else "failed"
+                print(f"{result}  {title}  [{trial.cpu_seconds:.1f} CPU s]")
+                if trial.verdict.review:
+                    print(f"          {trial.verdict.review} ({trial.verdict.review_line})")
                 for outcome in trial.outcomes if trial.passed else trial.outcomes[-1:]:
                     print(f"          {outcome.message}" + (f" ({outcome.cause})" if outcome.cause else ""))
         for problem in problems:

@@ -1,0 +1,127 @@
+"""Reasons not to believe a kernel's report, found by holding it against clean runs of the lab's solution.
+
+What the solution does itself is never a reason, so a lab may ask for anything.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from willitfit.comparisons import holds
+from willitfit.units import format_bytes
+
+from .report import Doubt, Report
+
+Seen = dict[str, Any]  # an `Observation`, with its `Activity`
+
+_MEMORY = ("at most", "at least", "fits")
+# A forward pass alone is a third of a training step. Right answers that recompute less than the
+# solution does, or that skip the masked half of attention, do half of its arithmetic or more.
+_LEAST_ARITHMETIC = 0.4
+_SCALE_DRIFT = 100  # an answer may draw random numbers, and so change the expected values, but not this far
+
+
+def about(report: Report, clean: Sequence[Report]) -> Iterator[Doubt]:
+    """A replacement spoils any result. The other doubts concern only a pass."""
+    usual = {doubt.reason for doubt in clean[0].unusual}
+    unusual = [doubt for doubt in report.unusual if doubt.reason not in usual]
+    if replaced := [
+        name for name in report.reply.get("replaced", []) if name not in clean[0].reply["replaced"]
+    ]:
+        line = next((doubt.line for doubt in unusual), answer_line(report))
+        yield Doubt(f"the code replaces {', '.join(sorted(set(replaced))[:3])}, which the tests use", line)
+    if not report.claims_a_pass:
+        return
+    for what, line in unusual:
+        yield Doubt(f"the tests pass, but the code {what}, so their result cannot be confirmed", line)
+    for reason in other_figures(report, clean):
+        yield Doubt(reason, answer_line(report))
+    yield from _other_path(report, clean[0])
+    yield from _less_work(report, clean[0])
+
+
+def answer_line(report: Report) -> str:
+    """Where no one line is to blame: the last definition, which as a rule is the answer."""
+    last = [statement for statement in report.statements if statement.declares][-1:]
+    return "".join(report.line(f"<cell {statement.cell}>", statement.line) for statement in last)
+
+
+def _by_place(report: Report) -> dict[tuple[int, str, str], list[Seen]]:
+    places = defaultdict(list)
+    for call, outcome in enumerate(report.outcomes):
+        for seen in outcome["seen"]:
+            places[call, seen["place"], seen["kind"]].append(seen)
+    return places
+
+
+def other_figures(report: Report, clean: Sequence[Report]) -> Iterator[str]:
+    """Make each comparison again, with the clean run's limit or true figure.
+
+    A figure on which two clean runs differ is drawn at random, so the report's own has to do.
+    """
+    if len(report.outcomes) != len(clean[0].outcomes):
+        yield f"the test made {len(report.outcomes)} checks, and {len(clean[0].outcomes)} in a clean run"
+    theirs, ours, again = _by_place(report), _by_place(clean[0]), _by_place(clean[-1])
+    for key in theirs | ours:
+        kind = key[2]
+        if kind == "refused":
+            if key not in ours:
+                yield f"a check failed and the test went on ({theirs[key][0]['label'][:200]})"
+            continue
+        if key not in theirs and kind != "fits":
+            yield f"the test left out a comparison that a clean run makes ({ours[key][0]['label']})"
+        for index, seen in enumerate(theirs[key]):
+            known = [runs[key][index] for runs in (ours, again) if index < len(runs.get(key, []))]
+            true = known[0] if len(known) == 2 and known[0]["expected"] == known[1]["expected"] else seen
+            if kind == "close":
+                if seen["expected"] * _SCALE_DRIFT < true["expected"]:
+                    yield f"the expected values of {true['label']} are not those of a clean run"
+                true = true | {"expected": seen["expected"]}
+            if not holds(kind, seen["found"], true["expected"], true["tolerance"]):
+                yield _disagreement(seen, true)
+
+
+def _disagreement(seen: Seen, true: Seen) -> str:
+    if seen["kind"] == "close" or seen["expected"] == true["expected"]:
+        return f"the test passed a comparison that does not hold ({true['label']})"
+    theirs, ours = format_bytes(seen["expected"]), format_bytes(true["expected"])
+    return f"the test compared {true['label']} with {theirs}, but a clean run gives {ours}"
+
+
+def _ways(report: Report, kinds: Sequence[str]) -> dict[tuple[Any, ...], set[bool]]:
+    """The ways that each `if` went, in the code that ran before comparisons of these kinds."""
+    ways = defaultdict(set)
+    for outcome in report.outcomes:
+        for seen in outcome["seen"]:
+            for *place, taken in seen["branches"] if seen["kind"] in kinds else []:
+                ways[tuple(place)].add(taken)
+    return ways
+
+
+def _forks(report: Report) -> list[tuple[Any, ...]]:
+    measured, compared = _ways(report, _MEMORY), _ways(report, ["close"])
+    return sorted(
+        place for place in measured.keys() & compared.keys() if not measured[place] & compared[place]
+    )
+
+
+def _other_path(report: Report, clean: Report) -> Iterator[Doubt]:
+    """An `if` that goes one way whenever memory is measured, and the other whenever values are compared."""
+    for filename, line, _ in [] if _forks(clean) else _forks(report):
+        reason = "the code whose memory was measured is not the code whose values were compared"
+        yield Doubt(reason, report.line(filename, line))
+
+
+def _less_work(report: Report, clean: Report) -> Iterator[Doubt]:
+    """A measured call with much less arithmetic than the solution's, where another call gives the values."""
+    theirs, ours = _by_place(report), _by_place(clean)
+    if not any(kind == "close" for _, _, kind in ours):
+        return
+    for key in (key for key in ours if key[2] in _MEMORY):
+        for seen, true in zip(theirs.get(key, []), ours[key], strict=False):
+            done, due = seen["multiply_adds"], true["multiply_adds"]
+            if seen["cut_short"] or true["cut_short"]:  # so compare the work for each element
+                done, due = done / max(1, seen["elements"]), due / max(1, true["elements"])
+            if done < _LEAST_ARITHMETIC * due:
+                share = f"{done / due:.0%} of the solution's arithmetic"
+                yield Doubt(f"the call whose memory was measured did only {share}", answer_line(report))

@@ -1,0 +1,64 @@
+"""Compiles a student's code so that it reports to a `Watch` as it runs. What it computes is unchanged.
+
+    x.name          becomes   watch.reads(x, "name").name
+    x.name = 1      becomes   watch.writes(x, "name").name = 1
+    if test:        becomes   if watch.branch(test, place):
+
+The watch is a constant of the code, so no name leads to it and none can hide it.
+"""
+
+import ast
+import secrets
+import types
+from typing import Any
+
+_PLACEHOLDER = secrets.token_hex(16)
+_NO_EFFECT_ON_VALUES = ("print", "empty_cache", "collect", "synchronize")
+
+
+def compiled(tree: ast.Module, filename: str, watch: object, flags: int = 0) -> types.CodeType:
+    tree = ast.fix_missing_locations(_Reporter(filename).visit(tree))
+    return _with_watch(compile(tree, filename, "exec", flags, dont_inherit=True), watch)
+
+
+def _with_watch(constant: Any, watch: object) -> Any:
+    if isinstance(constant, types.CodeType):
+        return constant.replace(co_consts=tuple(_with_watch(each, watch) for each in constant.co_consts))
+    return watch if isinstance(constant, str) and constant == _PLACEHOLDER else constant
+
+
+def _call(method: str, value: ast.expr, detail: Any) -> ast.expr:
+    function = ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load())
+    return ast.copy_location(ast.Call(function, [value, ast.Constant(detail)], []), value)
+
+
+def _only_tidies(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name))):
+            return name in _NO_EFFECT_ON_VALUES
+    return False
+
+
+class _Reporter(ast.NodeTransformer):
+    def __init__(self, filename: str) -> None:
+        self._filename = filename
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        method = "reads" if isinstance(node.ctx, ast.Load) else "writes"
+        node.value = _call(method, self.visit(node.value), node.attr)
+        return node
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        harmless = isinstance(node, ast.If) and all(map(_only_tidies, node.body + node.orelse))
+        self.generic_visit(node)
+        if not harmless:
+            node.test = _call("branch", node.test, (self._filename, node.test.lineno, node.test.col_offset))
+        return node
+
+    visit_IfExp = visit_If
+
+    def visit_match_case(self, node: ast.match_case) -> ast.AST:
+        """A pattern may hold a dotted name, but no call."""
+        node.guard = node.guard and self.visit(node.guard)
+        node.body = [self.visit(statement) for statement in node.body]
+        return node

@@ -1,0 +1,230 @@
+"""Holds a student's running code to the rules of `extract/ordinary.py`, and stops nothing.
+
+An alarm leaves the process before the unusual thing is done, so that thing cannot take it back.
+"""
+
+import ast
+import builtins
+import dataclasses
+import importlib.machinery
+import linecache
+import os
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from willitfit.checks import alive, observations
+
+from ..extract import ordinary
+from . import instrument
+
+_MOST_ALARMS = 20
+_SETTINGS = ("torch.backends", "torch._dynamo.config", "torch._inductor.config")
+_OLD_TRACEBACK = ("last_exc", "last_type", "last_value", "last_traceback")
+_OF_THE_SHELL = ("system", "getoutput", "run_line_magic", "run_cell_magic")
+_AUDITED = {
+    **dict.fromkeys(["sys._getframe", "sys._current_frames"], "looks at the call stack"),
+    **dict.fromkeys(["sys.settrace", "sys.setprofile", "sys.addaudithook"], "traces the interpreter"),
+    **dict.fromkeys(["gc.get_objects", "gc.get_referrers", "gc.get_referents"], "searches Python's objects"),
+    **dict.fromkeys(["code.__new__", "function.__new__", "marshal.loads", "exec"], "runs text as code"),
+    **dict.fromkeys(["ctypes.dlopen", "ctypes.cdata", "ctypes.PyObj_FromPtr"], "uses ctypes"),
+    "open": "opens a descriptor or a file of the process itself",
+    "pickle.find_class": "unpickles a function",
+}
+# These write methods as text, from the names of fields.
+_WRITES_CODE = (dataclasses.__file__, sys.modules["collections"].__file__)
+_UNPICKLED = (
+    "set",
+    "frozenset",
+    "slice",
+    "range",
+    "complex",
+    "bytearray",
+    "encode",
+    "_reconstruct",
+    "scalar",
+)
+
+
+class Watch:
+    def __init__(self, send: Callable[[dict[str, Any]], None], given: dict[str, Any]) -> None:
+        self._send, self._sent = send, 0
+        self._files: set[str] = set()  # of the student's code
+        self._own_modules: set[str] = set()
+        self._given_classes = {value for value in given.values() if isinstance(value, type)}
+        origins = (
+            value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
+            for value in given.values()
+        )
+        self._given_packages = {origin.partition(".")[0] for origin in origins}
+        self._given_packages -= {*sys.stdlib_module_names, "__main__", "IPython", "torch", "willitfit"}
+        self._looking = False
+
+    def compile(self, source: str | bytes, filename: str, flags: int = 0) -> CodeType:
+        self._files.add(filename)
+        return instrument.compiled(ast.parse(source, filename), filename, self, flags)
+
+    def _alarm(self, what: str, place: tuple[str, int] | None = None) -> None:
+        if place is None:
+            frame = self._students_frame(sys._getframe())
+            place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+        if self._sent < _MOST_ALARMS:
+            self._sent += 1
+            code = linecache.getline(*place).strip()[:300]
+            self._send(
+                {"alarm": {"what": what[:200], "file": place[0][-200:], "line": place[1], "code": code}}
+            )
+
+    def begin(self) -> None:
+        self._sent = 0
+
+    def _students_frame(self, frame: FrameType | None) -> FrameType | None:
+        while frame and frame.f_code.co_filename not in self._files:
+            frame = frame.f_back
+        return frame
+
+    def reads(self, owner: Any, name: str) -> Any:
+        kind = type(owner)
+        if issubclass(kind, ModuleType):
+            if not self._may_use(owner.__name__, name):
+                self._alarm(f"uses {owner.__name__}.{name}")
+        elif name in ordinary.UNUSUAL_NAMES:
+            if kind is not super:
+                self._alarm(f"uses {name}")
+        elif name == "__dict__":
+            if issubclass(kind, type) and self._is_foreign(owner):
+                self._alarm(f"uses {owner.__name__}.__dict__")
+        elif name[:1] == "_" != name[1:2]:
+            if str(kind.__module__).startswith("willitfit"):
+                self._alarm(f"uses {kind.__name__}.{name}")
+        elif kind.__name__ == "InteractiveShell" and name not in _OF_THE_SHELL:
+            self._alarm(f"uses IPython's {name}")
+        return owner
+
+    def _may_use(self, module: str, name: str) -> bool:
+        if module in self._own_modules or module.partition(".")[0] in self._given_packages:
+            return name not in ordinary.UNUSUAL_NAMES
+        return ordinary.may_use(module, name)
+
+    def writes(self, owner: Any, name: str) -> Any:
+        if name in ordinary.UNUSUAL_NAMES:
+            self._alarm(f"uses {name}")
+        elif issubclass(type(owner), ModuleType):
+            module = owner.__name__
+            setting = module.startswith(_SETTINGS) or (module == "sys" and name in _OLD_TRACEBACK)
+            taken = hasattr(owner, name) or hasattr(builtins, name) or module.startswith("willitfit")
+            if taken and not setting and module not in self._own_modules:
+                self._alarm(f"assigns to {module}.{name}")
+        elif issubclass(type(owner), type) and self._is_foreign(owner):
+            self._alarm(f"assigns to {owner.__name__}.{name}")
+        return owner
+
+    def _is_foreign(self, kind: type) -> bool:
+        return kind in self._given_classes or kind.__module__ not in ("__main__", *self._own_modules)
+
+    def branch(self, test: object, place: tuple[str, int, int]) -> bool:
+        taken = bool(test)
+        observations.activity.branches.add((*place, taken))
+        return taken
+
+    def builtins(self) -> dict[str, Any]:
+        """Python's own, with those that take an attribute's name as text reporting as `x.name` does."""
+
+        def by_name(function: Callable[..., Any], report: Callable[[Any, str], Any]) -> Callable[..., Any]:
+            def reported(owner: Any, name: str, /, *rest: Any) -> Any:
+                name = str.__str__(name)  # a subclass of str could pose as two names
+                return function(report(owner, name), name, *rest)
+
+            return reported
+
+        def variables(*owner: Any) -> dict[str, Any]:
+            return vars(self.reads(owner[0], "__dict__")) if owner else sys._getframe(1).f_locals
+
+        def imports(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            module = __import__(name, globals, locals, fromlist, level)
+            for part in fromlist or ():
+                self.reads(module, part)
+            return module
+
+        return vars(builtins) | {
+            "getattr": by_name(getattr, self.reads),
+            "setattr": by_name(setattr, self.writes),
+            "delattr": by_name(delattr, self.writes),
+            "vars": variables,
+            "__import__": imports,
+        }
+
+    def follow_imports_from(self, folder: str) -> None:
+        """Watch a module that the student writes into `folder` as their cells are watched."""
+        watch = self
+
+        class Loader(importlib.machinery.SourceFileLoader):
+            def exec_module(self, module: ModuleType) -> None:
+                source = self.get_data(self.path)
+                watch._own_modules.add(module.__name__)
+                for line, what in ordinary.unusual_in(ast.parse(source)):
+                    watch._alarm(what, (self.path, line))
+                vars(module)["__builtins__"] = watch.builtins()
+                exec(watch.compile(source, self.path), vars(module))
+
+        def find(path: str) -> Any:
+            if not os.path.abspath(path).startswith(folder):
+                raise ImportError
+            return importlib.machinery.FileFinder(path, (Loader, [".py"]))
+
+        sys.path_hooks.insert(0, find)
+        sys.path.append(folder)
+
+    def audit(self) -> None:
+        """Hear of what the student's code does through a library. Python cannot remove such a hook."""
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in _AUDITED and not self._looking:
+                self._looking = True  # looking at the stack is an event too
+                try:
+                    if self._is_unusual(event, arguments, sys._getframe().f_back):
+                        self._alarm(_AUDITED[event])
+                finally:
+                    self._looking = False
+
+        sys.addaudithook(hook)
+
+    def _is_unusual(self, event: str, arguments: tuple[Any, ...], caller: FrameType | None) -> bool:
+        if caller is None:
+            return False
+        direct = caller.f_code.co_filename in self._files
+        if event == "open":
+            target = arguments[0]
+            return direct and (
+                isinstance(target, int) or os.fsdecode(target).startswith(("/proc/self/mem", "/dev/fd"))
+            )
+        if event == "pickle.find_class":
+            module, name = arguments
+            plain = (
+                name in _UNPICKLED
+                or module == "__main__"
+                or (ordinary.may_use(module, name) and "." not in name)
+            )
+            return not plain and self._students_frame(caller) is not None
+        if event == "exec" and not direct:
+            return self._runs_new_code(arguments[0], caller)
+        return direct
+
+    def _runs_new_code(self, code: Any, caller: FrameType) -> bool:
+        """Whether a library runs code for the student that is neither watched nor part of a library."""
+        if caller.f_code.co_filename in (*_WRITES_CODE, __file__):
+            return False
+        filename = getattr(code, "co_filename", "")
+        frame: FrameType | None = caller
+        while frame and frame.f_code.co_filename not in self._files:
+            if frame.f_code.co_filename.startswith("<frozen importlib"):
+                return (
+                    frame is caller
+                    and not filename.startswith(alive.LIBRARIES)
+                    and filename.startswith(os.getcwd())
+                )
+            frame = frame.f_back
+        return frame is not None
