@@ -33,4 +33,6 @@ def parse_bytes(size: int | float | str) -> int:
         size_bytes = int(size)
     if size_bytes <= 0:
         raise WillItFitError(f"{size!r} is not a size: give a positive number of bytes, or text like '2GiB'")
+    if size_bytes >= 2**63:
+        raise WillItFitError("that size is too large for any GPU: it has to be under 2**63 bytes")
     return size_bytes

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from willitfit import MiB, WillItFitError, budget, sizes_only, timeline, torch_private, trace_step
 from willitfit.measuring import baseline
-from willitfit.tools.timeline import recorder
+from willitfit.tools.timeline import history, recorder
 
 pytestmark = pytest.mark.gpu
 
@@ -201,7 +201,7 @@ def test_a_long_run_is_read_in_batches_and_then_cut(monkeypatch):
 
 
 def test_a_lost_history_is_admitted(monkeypatch):
-    monkeypatch.setattr(recorder, "HISTORY_ENTRIES", 50)
+    monkeypatch.setattr(history, "ENTRIES", 50)
     with timeline() as seen:
         train(1)
         kept = batch()
@@ -228,7 +228,8 @@ def test_other_allocator_settings_are_followed_or_admitted(setting, exact):
     finally:
         torch_private.set_allocator_settings("expandable_segments:False")  # which resets the others too
         torch.cuda.empty_cache()
-    assert (seen.peak_bytes == torch.cuda.max_memory_allocated()) == exact == (not seen.caveats)
+    assert seen.peak_bytes == torch.cuda.max_memory_allocated()
+    assert (sum(seen.peak_split.values()) == seen.peak_bytes) == exact == (not seen.caveats)
 
 
 def test_the_snapshot_is_what_pytorchs_viewer_reads(tmp_path):

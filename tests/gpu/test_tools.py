@@ -70,7 +70,7 @@ def test_largest_fit_shows_progress_warns_of_leaks_and_hides_no_other_error(monk
     monkeypatch.setattr(largest_fit, "PROGRESS_AFTER_SECONDS", 0)
     kept = []
     found = wif.largest_fit(lambda n: kept.append(mib(20 * n)), budget_bytes=300 * MiB)
-    assert "searching" in capsys.readouterr().err and "later ones had less room" in str(found)
+    assert "searching" in capsys.readouterr().err and "later ones had less free memory" in str(found)
     with pytest.raises(ZeroDivisionError):
         wif.largest_fit(lambda n: 1 / 0)
     with pytest.raises(WillItFitError, match="low <= high"):
@@ -94,7 +94,7 @@ def test_the_map_shows_what_empty_cache_cannot_return():
         del pieces[::2]
         torch.cuda.empty_cache()
         found = wif.allocator_map()
-        assert found.allocated_bytes == torch.cuda.memory_allocated()
+        assert found.allocated_bytes == wif.status().allocated_bytes
         assert found.reserved_bytes == torch.cuda.memory_reserved()
     (segment,) = [each for each in found.segments if each.size_bytes == 600 * MiB]
     assert [block.active for block in segment.blocks] == [False, True] * 3

@@ -151,7 +151,7 @@ corner = mib(40)[:1]
         ("corner", "variable", 40, []),
         ("net[0] > forward hook > seen[0]", "hook", 20, []),
     ]
-    assert "a view that pins" in notebook.run("holders()").shown[0]["text/html"]
+    assert "a view that keeps" in notebook.run("holders()").shown[0]["text/html"]
     assert "nothing was deleted" in notebook.run("free('net', 'typo')", error="WillItFitError").error
     assert "in quotes" in notebook.run("free(net)", error="WillItFitError").error
     assert notebook.value("(free('net', 'losses', 'corner') and grown())") == 0

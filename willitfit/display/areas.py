@@ -9,7 +9,7 @@ from .style import COLORS, INK
 
 COLUMNS = 150
 # Bottom to top: what stays, then what comes and goes.
-_ORDER = ("other", "parameters", "optimizer state", "gradients", "activations", "temporaries")
+_ORDER = ("other", "parameters", "optimizer state", "gradients", "activations", "temporaries", "workspace")
 
 
 def _corners(totals: np.ndarray) -> Any:
@@ -29,7 +29,7 @@ def stacked_areas(alt: str, levels: dict[str, np.ndarray], stages: list[tuple[st
     with drawing(plot, height=3.0, ybytes=True) as (axes,):
         floor = np.zeros(len(events))
         for kind in _ORDER:
-            if levels[kind].any():
+            if kind in levels and levels[kind].any():
                 top = floor + levels[kind][events]
                 axes.stairs(top, edges, baseline=floor, fill=True, color=COLORS[kind], label=kind, lw=0)
                 floor = top

@@ -20,32 +20,28 @@ def require_gpu() -> None:
 
 
 def warm_up() -> None:
-    """Make cuBLAS take its workspaces now, and not in the middle of a measurement.
+    """Make cuBLAS take its workspaces before a measurement, and not in the middle of it.
 
-    The first matrix product on each thread allocates one for good: 8.1 MiB on a T4, 32 MiB on an
+    The first matrix product on each thread allocates one and keeps it: 8.1 MiB on a T4, 32 MiB on an
     H100. The backward pass has a thread of its own, and a bias brings in cuBLASLt.
     """
-    with torch.inference_mode(False), torch.enable_grad():
-        weight = torch.ones(16, 16, device="cuda", requires_grad=True)
 
-        def products(matrix: torch.Tensor) -> torch.Tensor:
-            return torch.addmm(matrix[0], matrix, matrix) @ matrix
+    def products() -> None:
+        matrix = torch.ones(16, 16, device="cuda")
+        torch.addmm(matrix[0], matrix, matrix) @ matrix
 
-        def on_backward_thread(gradient: torch.Tensor) -> None:
-            products(gradient)  # as a checkpointed block does when it runs again
-
-        weight.register_hook(on_backward_thread)
-        products(weight).sum().backward()
-    torch_private.wait_for_autograd()
+    products()
+    torch_private.on_autograd_thread(products)
 
 
-def fill_holes() -> list[torch.Tensor]:
+def fill_holes(index: int) -> list[torch.Tensor]:
     """Occupy the free blocks that `empty_cache()` cannot give back.
 
-    One surviving tensor pins its whole segment. The holes around it would be room that a budget
-    does not count, and a tensor that nearly fills a hole is charged for all of it.
+    One surviving tensor keeps its whole segment reserved. The holes around it would be memory that a
+    budget does not count, and a tensor that nearly fills a hole is charged for all of it. The
+    tensors that fill them are the ballast.
     """
-    here = (torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream)
+    here = (index, torch.cuda.current_stream(index).cuda_stream)
     sizes_bytes = []
     for segment in torch.cuda.memory_snapshot():
         if (segment["device"], segment["stream"]) != here or any(segment["segment_pool_id"]):
@@ -56,25 +52,22 @@ def fill_holes() -> list[torch.Tensor]:
                 sizes_bytes += [SMALL_POOL_LIMIT_BYTES] * whole + [rest_bytes]
             elif hole_bytes > SMALL_POOL_LIMIT_BYTES:
                 sizes_bytes.append(hole_bytes)
-    return [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sorted(sizes_bytes, reverse=True)]
+    largest_first = sorted(filter(None, sizes_bytes), reverse=True)
+    return [torch.empty(size, dtype=torch.uint8, device=f"cuda:{index}") for size in largest_first]
 
 
 @contextmanager
-def settled() -> Iterator[None]:
-    """Run a block with no garbage, no cached block and no workspace still to come."""
+def settled(device: counters.Device = None) -> Iterator[None]:
+    """Run a block with no garbage, no cached block and no workspace still to come.
+
+    A block inside another one is settled again: the outer block's code may have left all three.
+    """
+    index = counters.index_of(device)
     gc.collect()
-    with counters.unwatched():
-        torch.cuda.empty_cache()  # or a workspace could land in a huge cached segment, and pin it
+    with counters.own_work(index), torch.cuda.device(index):
+        torch.cuda.empty_cache()  # or a workspace could land in a huge cached segment, and keep it reserved
         with suppress(torch.OutOfMemoryError):  # under a tight cap; the block may need no product
             warm_up()
         torch.cuda.empty_cache()
-        before_bytes = torch.cuda.memory_allocated()
-        ballast = fill_holes()
-        ballast_bytes = torch.cuda.memory_allocated() - before_bytes
-        counters.add_ballast(ballast_bytes)
-    try:
+    with counters.ballast(index, lambda: fill_holes(index)):
         yield
-    finally:
-        with counters.unwatched():
-            ballast.clear()
-            counters.add_ballast(-ballast_bytes)

@@ -1,4 +1,4 @@
-"""Makes any card behave as a smaller one."""
+"""Makes any GPU behave as a smaller one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,17 +6,19 @@ from contextlib import contextmanager
 import torch
 
 from ..errors import WillItFitError
-from ..units import format_bytes, parse_bytes
+from ..units import GiB, format_bytes, parse_bytes
 from . import baseline, counters
 from .call_counts import helper
 
+T4_FREE_BYTES = 14 * GiB  # a little less than an empty T4 has
+
 
 class CapLifted(WillItFitError):
-    """Code inside a budget raised the cap and used the room."""
+    """Code inside a budget raised the cap and used the extra memory."""
 
 
 class CardTooSmall(WillItFitError):
-    """The card has less free memory than a budget promises."""
+    """The GPU has less free memory than a budget promises."""
 
 
 _in_force: list[int] = []
@@ -29,41 +31,73 @@ def room_bytes() -> int:
     return _in_force[-1]
 
 
+@contextmanager
+def capped(extra_bytes: int, index: int) -> Iterator[int]:
+    """Let the allocator reserve at most `extra_bytes` more, and yield the total that this makes."""
+    cap_bytes = counters.reserved_bytes(index) + extra_bytes
+    total_bytes = torch.cuda.mem_get_info(index)[1]
+    fraction = torch.cuda.get_per_process_memory_fraction(index)
+    # PyTorch multiplies the fraction out again and rounds down; the half byte makes that exact.
+    torch.cuda.set_per_process_memory_fraction(min(fraction, (cap_bytes + 0.5) / total_bytes), index)
+    try:
+        yield cap_bytes
+    finally:
+        torch.cuda.set_per_process_memory_fraction(fraction, index)
+
+
+def _require_free(budget_bytes: int, index: int) -> None:
+    free_bytes, total_bytes = torch.cuda.mem_get_info(index)
+    if budget_bytes <= free_bytes:
+        return
+    need = f"a budget of {format_bytes(budget_bytes)} needs that much free memory"
+    ours_bytes = counters.reserved_bytes(index)
+    if budget_bytes <= free_bytes + ours_bytes:
+        raise CardTooSmall(
+            f"{need}, but the GPU has {format_bytes(free_bytes)}, because this process holds "
+            f"{format_bytes(ours_bytes)}: delete the tensors you no longer need, or restart the kernel"
+        )
+    if budget_bytes > total_bytes:
+        cause = f"this GPU has only {format_bytes(total_bytes)} in all"
+    else:
+        taken_bytes = total_bytes - free_bytes - ours_bytes
+        cause = (
+            f"this GPU can give at most {format_bytes(free_bytes + ours_bytes)}: the CUDA context and "
+            f"other programs use {format_bytes(taken_bytes)} of its {format_bytes(total_bytes)}"
+        )
+    larger = '"t4"' if budget_bytes <= T4_FREE_BYTES else f'"t4", memory="{budget_bytes // GiB + 2}GiB"'
+    raise CardTooSmall(
+        f"{need}, but {cause}. Deleting tensors will not help. To use a virtual GPU that is large enough, "
+        f"start Python again and call willitfit.setup({larger}) before `import torch`"
+    )
+
+
 @helper
 @contextmanager
-def budget(size: int | float | str) -> Iterator[None]:
+def budget(size: int | float | str, *, device: counters.Device = None) -> Iterator[None]:
     """Give a block `size` more bytes (or "2GiB") than are in use now, and no more.
 
     >>> with budget(2 * GiB):
     ...     model(x).sum().backward()
 
-    Past that, PyTorch raises its own `OutOfMemoryError`. As on a card of that size, it is reserved
+    Past that, PyTorch raises its own `OutOfMemoryError`. As on a GPU of that size, it is reserved
     bytes that run out, so a little less than `size` can be allocated. A budget inside another cap
-    can only tighten it.
+    can only tighten it. `device` chooses among several GPUs.
     """
     budget_bytes = parse_bytes(size)
     baseline.require_gpu()
-    with baseline.settled():
-        free_bytes, total_bytes = torch.cuda.mem_get_info()
-        if budget_bytes > free_bytes:
-            raise CardTooSmall(
-                f"a budget of {format_bytes(budget_bytes)} needs that much free, but the card has "
-                f"{format_bytes(free_bytes)}: delete the tensors you no longer need, or restart the kernel"
-            )
-        cap_bytes = torch.cuda.memory_reserved() + budget_bytes
-        fraction = torch.cuda.get_per_process_memory_fraction()
-        # PyTorch multiplies the fraction out again and rounds down; the half byte makes that exact.
-        torch.cuda.set_per_process_memory_fraction(min(fraction, (cap_bytes + 0.5) / total_bytes))
-        _in_force.append(budget_bytes)
-        try:
-            with counters.watch() as seen:
+    index = counters.index_of(device)
+    with baseline.settled(index):
+        _require_free(budget_bytes, index)
+        with capped(budget_bytes, index) as cap_bytes, counters.watch(index) as seen:
+            _in_force.append(budget_bytes)
+            try:
                 yield
-        finally:
-            _in_force.pop()
-            torch.cuda.set_per_process_memory_fraction(fraction)
-            if seen.peak_reserved_bytes > cap_bytes:
-                used_bytes = seen.peak_reserved_bytes - cap_bytes + budget_bytes
-                raise CapLifted(
-                    f"the cap was lifted: reserved {format_bytes(used_bytes)}, "
-                    f"budget {format_bytes(budget_bytes)}"
-                )
+            finally:
+                _in_force.pop()
+                seen.update()
+                if seen.peak_reserved_bytes > cap_bytes:
+                    used_bytes = seen.peak_reserved_bytes - seen.start_reserved_bytes
+                    raise CapLifted(
+                        f"the cap was lifted: reserved {format_bytes(used_bytes)}, "
+                        f"budget {format_bytes(budget_bytes)}"
+                    )

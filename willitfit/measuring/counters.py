@@ -1,87 +1,274 @@
-"""PyTorch's memory counters, made safe to share.
+"""PyTorch's memory counters, made safe to share. No other module of ours reads or resets them.
 
-There is one peak counter per device, and every measurement resets it. So just before any reset,
-ours or anyone else's, each open `Watch` takes a note of the peak so far.
+Each GPU has one set of peak counters, and a measurement has to reset it. So before any reset, ours
+or the program's, every open `Watch` notes the peak so far. What one of our resets erases is put back
+when the program reads the counters, so `torch.cuda.max_memory_allocated()` answers as in plain PyTorch.
+
+Ballast (see `baseline`) is left out of every reading here. PyTorch's own counters show it for as long
+as it exists, so that they agree with its snapshot, and it is taken out of their peaks when it goes.
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from .. import torch_private
+from ..errors import WillItFitError
+
+Device = int | str | torch.device | None  # None is the current GPU
+Stats = dict[str, Any]  # as `torch.cuda.memory_stats_as_nested_dict()` gives them
+Path = tuple[str, ...]  # the name of one counter, such as ("allocated_bytes", "all")
+
+# Ballast lies in segments that were reserved already, so reserved memory needs no correction.
+_MOVED_BY_BALLAST = ("allocation", "allocated_bytes", "active", "active_bytes", "requested_bytes")
+
+
+@dataclass
+class Refusal:
+    """A request that ran out of memory, and what the allocator held at that time."""
+
+    size_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    ballast_bytes: int = 0  #: PyTorch's own message counts this as allocated too
 
 
 @dataclass(eq=False)
 class Watch:
-    """The highest readings since it was opened, and the requests refused meanwhile."""
+    """The highest readings of one GPU since it was opened, and the requests refused meanwhile."""
 
+    device: int = 0
+    start_allocated_bytes: int = 0
+    start_reserved_bytes: int = 0
     peak_allocated_bytes: int = 0
     peak_reserved_bytes: int = 0
-    refused_bytes: list[int] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+
+    @property
+    def refused_bytes(self) -> list[int]:
+        return [refusal.size_bytes for refusal in self.refusals]
+
+    def update(self) -> None:
+        """Bring the peaks up to date while the watch is still open."""
+        _note_peaks(self.device)
 
 
-open_watches: list[Watch] = []
-_ballast_bytes = 0
+@dataclass(eq=False)
+class _Ballast:
+    addresses: set[int]
+    share: Counter[Path]  # of each counter
 
 
-def allocated_bytes() -> int:
-    return torch.cuda.memory_allocated() - _ballast_bytes
+@dataclass
+class _Account:
+    """What we know of one GPU, beyond what its counters say."""
+
+    since_start: Watch = field(default_factory=Watch)
+    watches: list[Watch] = field(default_factory=list)
+    ballasts: tuple[_Ballast, ...] = ()
+    # The peaks since the program's own last reset, under the ballasts that they include.
+    peaks: defaultdict[tuple[_Ballast, ...], Counter[Path]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
+    in_own_work: bool = False
+
+    def ballast_bytes(self, name: str = "allocated_bytes") -> int:
+        return sum(each.share[name, "all"] for each in self.ballasts)
+
+    def drop(self, gone: _Ballast) -> None:
+        self.ballasts = tuple(each for each in self.ballasts if each is not gone)
+        for ballasts in [ballasts for ballasts in self.peaks if gone in ballasts]:
+            others = tuple(each for each in ballasts if each is not gone)
+            self.peaks[others] |= self.peaks.pop(ballasts) - gone.share  # `|` keeps the larger count
 
 
-def add_ballast(size_bytes: int) -> None:
-    """Leave this many allocated bytes, which belong to no one's work, out of every reading."""
-    global _ballast_bytes
-    _ballast_bytes += size_bytes
+_accounts: defaultdict[int, _Account] = defaultdict(_Account)
+around_own_work: list[Callable[[], Any]] = []  # context managers, for whoever records single allocations
 
 
-def _note_peaks() -> None:
-    if open_watches:
-        stats = torch.cuda.memory_stats_as_nested_dict()
-        allocated = stats["allocated_bytes"]["all"]["peak"] - _ballast_bytes
-        reserved = stats["reserved_bytes"]["all"]["peak"]
-        for each in open_watches:
-            each.peak_allocated_bytes = max(each.peak_allocated_bytes, allocated)
-            each.peak_reserved_bytes = max(each.peak_reserved_bytes, reserved)
+def index_of(device: Device = None) -> int:
+    if device is None:
+        return torch.cuda.current_device()
+    count = torch.cuda.device_count()
+    known: dict[str, int] = {name: i for i in range(count) for name in (str(i), f"cuda:{i}")}
+    if str(device) == "cuda":
+        return torch.cuda.current_device()
+    if str(device) not in known:
+        names = ", ".join(f"cuda:{index}" for index in range(count))
+        raise WillItFitError(f"{device!r} is not one of this process's GPUs: it has {names}")
+    return known[str(device)]
 
 
-def _note_refusal(size_bytes: int) -> None:
-    for each in open_watches:
-        each.refused_bytes.append(size_bytes)
+def _gauges(stats: Stats, path: Path = ()) -> Iterator[tuple[Path, Stats]]:
+    """Each counter that has a current value and a peak."""
+    for name, value in stats.items():
+        if isinstance(value, dict):
+            if "peak" in value:
+                yield (*path, name), value
+            else:
+                yield from _gauges(value, (*path, name))
+
+
+def _read(index: int) -> Stats:
+    """The counters as they are. Their peaks reach back to the last reset, whoever made it."""
+    torch.cuda.init()
+    return torch_private.read_counters(index)
+
+
+def _with_erased_peaks(stats: Stats, index: int) -> Stats:
+    for peaks in _accounts[index].peaks.values():
+        for path, gauge in _gauges(stats):
+            gauge["peak"] = max(gauge["peak"], peaks[path])
+    return stats
+
+
+def _current(name: str, device: Device) -> int:
+    index = index_of(device)
+    return _read(index)[name]["all"]["current"] - _accounts[index].ballast_bytes(name)
+
+
+def allocated_bytes(device: Device = None) -> int:
+    return _current("allocated_bytes", device)
+
+
+def reserved_bytes(device: Device = None) -> int:
+    return _current("reserved_bytes", device)
+
+
+def requested_bytes(device: Device = None) -> int:
+    """What is allocated, before the allocator's rounding."""
+    return _current("requested_bytes", device)
+
+
+def event_count(index: int) -> int:
+    """The number of allocations and releases so far, ours included."""
+    counts = torch_private.read_counters(index)["allocation"]["all"]
+    return counts["allocated"] + counts["freed"]
+
+
+def ballast_addresses(index: int) -> set[int]:
+    return {address for each in _accounts[index].ballasts for address in each.addresses}
+
+
+def since_start(device: Device = None) -> Watch:
+    """The peaks of the whole process. Only a reset before `share_counters()` can hide one."""
+    index = index_of(device)
+    _note_peaks(index)
+    _accounts[index].since_start.device = index
+    return _accounts[index].since_start
+
+
+def used_devices() -> list[int]:
+    """The GPUs on which the program has reserved memory at any time."""
+    return [index for index in range(torch.cuda.device_count()) if since_start(index).peak_reserved_bytes]
+
+
+def _note_peaks(index: int) -> None:
+    account = _accounts[index]
+    if account.in_own_work:
+        return
+    peaks = Counter({path: gauge["peak"] for path, gauge in _gauges(_read(index))})
+    account.peaks[account.ballasts] |= peaks
+    peak_bytes = peaks["allocated_bytes", "all"] - account.ballast_bytes()
+    for each in [account.since_start, *account.watches]:
+        each.peak_allocated_bytes = max(each.peak_allocated_bytes, peak_bytes)
+        each.peak_reserved_bytes = max(each.peak_reserved_bytes, peaks["reserved_bytes", "all"])
+
+
+def _before_the_programs_reset(index: int) -> None:
+    _note_peaks(index)
+    _accounts[index].peaks.clear()
+
+
+def _note_refusal(index: int, size_bytes: int) -> None:
+    account = _accounts[index]
+    if not account.in_own_work:
+        refusal = Refusal(size_bytes, allocated_bytes(index), reserved_bytes(index), account.ballast_bytes())
+        account.since_start.refusals[:] = [refusal]  # the last one only: a process may live for days
+        for each in account.watches:
+            each.refusals.append(refusal)
+
+
+@functools.cache
+def share_counters() -> None:
+    """Stand between the counters and the program. This does not start CUDA, and once is enough."""
+    torch_private.intercept_counters(_with_erased_peaks, _before_the_programs_reset)
 
 
 @functools.cache
 def listen() -> None:
-    """Start to hear of resets and of refused requests. Once is enough."""
-    torch_private.before_each_peak_reset(_note_peaks)
-    torch_private.on_each_oom(_note_refusal)
+    """Share the counters, start CUDA, and hear of refused requests. Once is enough."""
+    share_counters()
+    torch_private.on_each_refusal(_note_refusal)
 
 
 @contextmanager
-def watch() -> Iterator[Watch]:
+def watch(device: Device = None) -> Iterator[Watch]:
+    """Follow one GPU's peaks through a block. Watches may overlap, and close in any order."""
     listen()
-    torch.cuda.reset_peak_memory_stats()
-    opened = Watch()
-    open_watches.append(opened)
-    stop_waiting = torch_private.around_each_backward(torch_private.waiting_after_failed_backward)
+    index = index_of(device)
+    _note_peaks(index)
+    torch_private.reset_peaks(index)
+    opened = Watch(index, allocated_bytes(index), reserved_bytes(index))
+
+    @contextmanager
+    def waiting_if_it_fails() -> Iterator[None]:
+        """Hold back a backward pass's out-of-memory error, so that a retry cannot fail by chance."""
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            if opened.refusals:
+                torch_private.wait_for_autograd(index)
+            raise
+
+    _accounts[index].watches.append(opened)
+    stop_waiting = torch_private.around_each_backward(waiting_if_it_fails)
     try:
         yield opened
     finally:
         stop_waiting()
-        _note_peaks()
-        open_watches.remove(opened)
+        _note_peaks(index)
+        _accounts[index].watches.remove(opened)
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
-    """Keep the peak of a block out of the open watches."""
-    _note_peaks()
-    hidden = open_watches[:]
-    open_watches.clear()
+def own_work(index: int) -> Iterator[None]:
+    """Keep what a block of ours allocates for a moment out of every peak, the program's too."""
+    listen()
+    _note_peaks(index)
+    _accounts[index].in_own_work = True
+    try:
+        with ExitStack() as stack:
+            for context in around_own_work:
+                stack.enter_context(context())
+            yield
+    finally:
+        torch_private.reset_peaks(index)
+        _accounts[index].in_own_work = False
+
+
+@contextmanager
+def ballast(index: int, make: Callable[[], list[torch.Tensor]]) -> Iterator[None]:
+    """Keep the tensors that `make` returns alive through a block, and out of our readings."""
+    account = _accounts[index]
+    with own_work(index):
+        before = dict(_gauges(_read(index)))
+        tensors = make()
+        share = {
+            path: gauge["current"] - before[path]["current"]
+            for path, gauge in _gauges(_read(index))
+            if path[0] in _MOVED_BY_BALLAST
+        }
+        added = _Ballast({tensor.data_ptr() for tensor in tensors}, Counter(share))
+        account.ballasts += (added,)
     try:
         yield
     finally:
-        torch.cuda.reset_peak_memory_stats()
-        open_watches.extend(hidden)
+        with own_work(index):
+            tensors.clear()
+            account.drop(added)

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
-import torch
-
 from .. import torch_private
 from ..device import device_label
 from ..errors import WillItFitError
@@ -22,8 +20,9 @@ class Measurement:
     device: str
     peak_bytes: int = field(init=False)  #: the most that was allocated at any moment
     held_bytes: int = field(init=False)  #: still allocated at the end; below 0 if the block freed memory
-    peak_reserved_bytes: int = field(init=False)  #: the most that the allocator had taken from the card
+    peak_reserved_bytes: int = field(init=False)  #: the most that the allocator had taken from the GPU
     refused_bytes: list[int] = field(init=False)  #: the size of each request that ran out of memory
+    events: range = field(init=False, repr=False, compare=False)  #: numbers of its allocations and releases
 
     def __getattr__(self, name: str) -> int:
         if name in self.__dataclass_fields__:
@@ -38,33 +37,36 @@ class Measurement:
 
 @helper
 @contextmanager
-def measure(*, settle: bool = True) -> Iterator[Measurement]:
+def measure(*, settle: bool = True, device: counters.Device = None) -> Iterator[Measurement]:
     """Measure a block with `torch.cuda`'s own counters.
 
     >>> with measure() as step:
     ...     model(x).sum().backward()
     >>> step.peak_bytes, step.held_bytes
 
-    The figures do not depend on what ran before: first garbage is collected, the libraries take
-    their workspaces, the cache is emptied, and holes in it are filled until the block ends (that
-    filling shows in `torch.cuda.memory_allocated()`, never in a measurement). Garbage is collected
-    again at the end. With `settle=False` none of this happens, and the counters are read as they are.
+    The figures do not depend on what ran before, or on which tools are open round the block. First
+    garbage is collected, the libraries take their workspaces, the cache is emptied, and holes in it are
+    filled until the block ends (that filling shows in `torch.cuda.memory_allocated()` meanwhile, and in no
+    tool). Garbage is collected again at the end. With `settle=False` none of this happens, and the
+    counters are read as they are. `device` chooses among several GPUs.
 
-    Measurements nest, and resetting PyTorch's peak counter inside one hides nothing from it.
+    Measurements nest. Resetting PyTorch's peak counter inside one hides nothing from it, and it erases
+    nothing from `torch.cuda.max_memory_allocated()`.
     """
     baseline.require_gpu()
+    index = counters.index_of(device)
     result = Measurement(device_label())
-    outermost = not counters.open_watches  # settling again would change what the outer block sees
-    with baseline.settled() if settle and outermost else nullcontext():
-        start_bytes, start_reserved_bytes = counters.allocated_bytes(), torch.cuda.memory_reserved()
+    with baseline.settled(index) if settle else nullcontext(), counters.watch(index) as seen:
+        first = counters.event_count(index)
         try:
-            with counters.watch() as seen:
-                yield result
+            yield result
         finally:
             if settle:
-                torch_private.wait_for_autograd()
+                torch_private.wait_for_autograd(index)
                 gc.collect()
-            result.peak_bytes = seen.peak_allocated_bytes - start_bytes
-            result.held_bytes = counters.allocated_bytes() - start_bytes
-            result.peak_reserved_bytes = seen.peak_reserved_bytes - start_reserved_bytes
+            seen.update()
+            result.peak_bytes = seen.peak_allocated_bytes - seen.start_allocated_bytes
+            result.held_bytes = counters.allocated_bytes(index) - seen.start_allocated_bytes
+            result.peak_reserved_bytes = seen.peak_reserved_bytes - seen.start_reserved_bytes
             result.refused_bytes = seen.refused_bytes
+            result.events = range(first, counters.event_count(index))

@@ -14,7 +14,7 @@ import torch
 
 from ..display.panel import Note, Panel, View, measured_panel, shell
 from ..errors import WillItFitError
-from ..measuring import baseline
+from ..measuring import baseline, counters
 from ..measuring.call_counts import helper
 from ..measuring.tracebacks import release_exceptions
 from ..units import format_bytes
@@ -91,9 +91,9 @@ def free(*names: str) -> Freed:
             raise WillItFitError('free() takes the names of variables, in quotes: free("model")')
         if name not in namespace:
             raise WillItFitError(f"there is no top-level variable named {name!r}; nothing was deleted")
-    before_bytes = torch.cuda.memory_allocated()
+    before_bytes = counters.allocated_bytes()
     _release(namespace, set(names))
-    after_bytes = torch.cuda.memory_allocated()
+    after_bytes = counters.allocated_bytes()
     return Freed(before_bytes - after_bytes, after_bytes)
 
 

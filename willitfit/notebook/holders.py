@@ -16,14 +16,15 @@ from ..measuring import baseline
 from ..measuring.call_counts import helper
 from ..tools.allocator_map import ActiveBlocks, Block
 from ..tools.tensors import address_of
+from ..tools.workspaces import cublas_workspaces
 from ..units import KiB, format_bytes
 from .references import Route, caller, locals_of, reachable
 
-_CURES = {
+_FIXES = {
     "output": "Jupyter keeps each cell's last value: free() drops those that hold GPU memory.",
     "hook": "A hook lives as long as its module: call remove() on the handle that registering it returned.",
-    "traceback": "A traceback keeps the variables of every call in it: free() lets go of them.",
-    "cycle": "Objects that refer to each other wait for the garbage collector: gc.collect() frees them now.",
+    "traceback": "A traceback keeps the variables of every call in it: free() releases them.",
+    "cycle": "A reference cycle waits for the garbage collector: gc.collect() frees it now.",
 }
 _OUTPUT_NAMES = re.compile(r"_{1,3}|_\d+|Out|_oh")
 
@@ -47,25 +48,26 @@ class Holders(View):
     rows: list[Holding]  #: all of them, largest first
     unseen_bytes: int  #: allocated, but out of Python's sight: the libraries' workspaces, above all
     top: int
+    workspace_bytes: int = 0  #: the part of the unseen bytes that PyTorch keeps for cuBLAS
 
     def panel(self) -> Panel:
         shown, rest = self.rows[: self.top], self.rows[self.top :]
         rows = []
         for row in shown:
-            also = (
-                f"; also held by {', '.join(row.also[:3])}{', …' * (len(row.also) > 3)}" if row.also else ""
-            )
+            others = [*row.also[:3], "…"] if len(row.also) > 3 else row.also
+            also = f"; also held by {', '.join(others)}" if others else ""
             kind = {"autograd graph": "activations"}.get(row.description, row.description)
             known = kind in ("parameters", "gradients", "optimizer state", "activations")
             label = f"{row.holder} ({row.how}): {row.description}{also}"
             rows.append(Bar(label, [(kind if known else "other", row.size_bytes)]))
-        notes = [cure for how, cure in _CURES.items() if any(row.how == how for row in shown)]
+        notes = [fix for how, fix in _FIXES.items() if any(row.how == how for row in shown)]
         if rest:
             notes.append(f"{len(rest)} smaller holders keep {format_bytes(sum(r.size_bytes for r in rest))}.")
-        if self.unseen_bytes:
-            notes.append(
-                f"{format_bytes(self.unseen_bytes)} is in no tensor that Python can see, such as workspaces."
-            )
+        if self.workspace_bytes:
+            workspace = format_bytes(self.workspace_bytes)
+            notes.append(f"{workspace} is cuBLAS workspace, which PyTorch keeps for matrix products.")
+        if rest_bytes := self.unseen_bytes - self.workspace_bytes:
+            notes.append(f"{format_bytes(rest_bytes)} is in no tensor that Python can see.")
         total_bytes = sum(row.size_bytes for row in self.rows) + self.unseen_bytes
         return measured_panel(f"What holds {format_bytes(total_bytes)}", BarList(rows), *map(Note, notes))
 
@@ -119,8 +121,8 @@ def _strays() -> Iterator[tuple[Any, Route]]:
 def _describe(tensor: torch.Tensor, block: Block) -> str:
     shape = f"× {len(tensor):,}" if tensor.dim() == 1 else "×".join(map(str, tensor.shape)) or "scalar"
     text = f"{str(tensor.dtype).removeprefix('torch.')} {shape}"
-    pins = block.size_bytes > max(2 * tensor.nbytes + KiB, 1024 * KiB)
-    return f"{text}, a view that pins a larger block" if pins else text
+    keeps_more = block.size_bytes > max(2 * tensor.nbytes + KiB, 1024 * KiB)
+    return f"{text}, a view that keeps a larger storage alive" if keeps_more else text
 
 
 def _trace(active: ActiveBlocks) -> dict[Block, list[tuple[Route, str]]]:
@@ -177,6 +179,7 @@ def holders(top: int = 10) -> Holders:
     try:
         active = ActiveBlocks()
         found = _trace(active)
+        workspaces = cublas_workspaces(torch.cuda.current_device())
     finally:
         if collecting:
             gc.enable()
@@ -193,5 +196,6 @@ def holders(top: int = 10) -> Holders:
         also = dict.fromkeys(_any_index(_holder(route)) for route, _ in found[blocks[0]][1:])
         size_bytes = sum(block.size_bytes for block in blocks)
         rows.append(Holding(_in_common(names), how, description, size_bytes, len(blocks), list(also)))
-    unseen_bytes = sum(block.size_bytes for block in active.blocks if block not in found)
-    return Holders(sorted(rows, key=lambda row: -row.size_bytes), unseen_bytes, top)
+    unseen = {block.address: block.size_bytes for block in active.blocks if block not in found}
+    workspace_bytes = sum(unseen[address] for address in unseen.keys() & workspaces.keys())
+    return Holders(sorted(rows, key=lambda row: -row.size_bytes), sum(unseen.values()), top, workspace_bytes)

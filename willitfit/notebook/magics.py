@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 
 from ..display.panel import Note, measured_panel
 from ..display.tables import Table
+from ..import_hook import after_import
 from ..units import format_bytes
 
 
@@ -23,36 +24,40 @@ class CellReading:
     """Measures from now until `stop()`. It leaves the cache and the garbage as they are."""
 
     def __init__(self) -> None:
-        self._stack, self._watch, self._start_bytes = ExitStack(), None, 0
+        self._stack, self._watch = ExitStack(), None
         if _cuda_started():
             from ..measuring import counters
 
-            self._start_bytes = counters.allocated_bytes()
             self._watch = self._stack.enter_context(counters.watch())
 
     def stop(self) -> dict[str, int]:
         self._stack.close()
-        peak_bytes = now_bytes = 0
-        if _cuda_started():
-            import torch
+        if not _cuda_started():
+            return {"peak_bytes": 0, "held_bytes": 0, "total_bytes": 0}
+        from ..measuring import counters
 
-            now_bytes = torch.cuda.memory_allocated()
-            peak_bytes = (
-                self._watch.peak_allocated_bytes if self._watch else torch.cuda.max_memory_allocated()
-            )
-        start_bytes = self._start_bytes
+        seen = self._watch or counters.since_start()  # if CUDA started in this cell, all of it is the cell's
+        total_bytes = counters.allocated_bytes(seen.device)
         return {
-            "peak_bytes": peak_bytes - start_bytes,
-            "held_bytes": now_bytes - start_bytes,
-            "total_bytes": now_bytes,
+            "peak_bytes": seen.peak_allocated_bytes - seen.start_allocated_bytes,
+            "held_bytes": total_bytes - seen.start_allocated_bytes,
+            "total_bytes": total_bytes,
         }
+
+
+def _share_counters() -> None:
+    """The cell that starts CUDA may reset the peak counter too."""
+    from ..measuring import counters
+
+    counters.share_counters()
 
 
 def _print(reading: dict[str, int]) -> None:
     from ..device import device_label
 
     peak, held, total = map(format_bytes, reading.values())
-    print(f"[{device_label()}] peak +{peak}, held {'+' * (reading['held_bytes'] >= 0)}{held}, total {total}")
+    sign = "+" if reading["held_bytes"] >= 0 else ""
+    print(f"[{device_label()}] peak +{peak}, held {sign}{held}, total {total}")
 
 
 class CellTracker:
@@ -121,6 +126,10 @@ _trackers: dict[Any, CellTracker] = {}
 
 
 def load(shell: Any) -> None:
+    if "torch" in sys.modules:
+        _share_counters()
+    else:
+        after_import("torch", _share_counters)
     tracker = _trackers[shell] = CellTracker(shell)
     shell.events.register("pre_run_cell", tracker.before_cell)
     shell.events.register("post_run_cell", tracker.after_cell)

@@ -1,7 +1,7 @@
 """Memory epoch by epoch. A leak shows as a level that rises."""
 
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -15,6 +15,23 @@ from ..units import format_bytes
 SHOWN_EPOCHS = 12
 
 
+def leak_bytes(levels_bytes: Sequence[int]) -> int:
+    """How much each pass of a loop leaves behind, given what was allocated after each. 0 if it is no leak.
+
+    A leak raises the level after most passes, or after every few and never lowers it. One jump, such as
+    the optimizer's state, is no leak, and nor is a level that goes up and down with the batch.
+    """
+    changes = [after - before for before, after in pairwise(levels_bytes)]
+    if not changes or levels_bytes[-1] <= statistics.median_low(levels_bytes):
+        return 0
+    rises = [index for index, change in enumerate(changes) if change > 0]
+    if len(rises) >= 0.75 * len(changes):
+        return statistics.median_low(changes)
+    if min(changes) >= 0 and len(rises) >= 3 and rises[-1] >= 2 * len(changes) // 3:
+        return sum(changes[rises[0] + 1 : rises[-1] + 1]) // (rises[-1] - rises[0])
+    return 0
+
+
 @dataclass
 class Epoch:
     peak_bytes: int
@@ -24,23 +41,23 @@ class Epoch:
 class EpochLog(View):
     """An iterable that measures each pass of the loop over it."""
 
-    def __init__(self, items: Iterable[Any]) -> None:
-        self._items = items
+    def __init__(self, items: Iterable[Any], device: counters.Device = None) -> None:
+        self._items, self._device = items, device
         self.rows: list[Epoch] = []
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._items:
-            try:
-                with counters.watch() as seen:
+            with counters.watch(self._device) as seen:
+                try:
                     yield item
-            finally:  # a `break` or an error ends an epoch too
-                self.rows.append(Epoch(seen.peak_allocated_bytes, counters.allocated_bytes()))
+                finally:  # a `break` or an error ends an epoch too
+                    seen.update()
+                    self.rows.append(Epoch(seen.peak_allocated_bytes, counters.allocated_bytes(seen.device)))
 
     @property
     def leak_bytes(self) -> int:
-        """The usual rise from the end of one epoch to the end of the next."""
-        rises = [after.allocated_bytes - before.allocated_bytes for before, after in pairwise(self.rows)]
-        return max(0, statistics.median_low(rises)) if rises else 0
+        """The usual rise from the end of one epoch to the end of the next, if memory leaks."""
+        return leak_bytes([row.allocated_bytes for row in self.rows])
 
     def panel(self) -> Panel:
         every = -(-len(self.rows) // SHOWN_EPOCHS)
@@ -57,23 +74,23 @@ class EpochLog(View):
             if (number - 1) % every == 0 or number == len(self.rows)
         ]
         if len(self.rows) < 2:
-            verdict = "It takes two epochs to see a leak."
+            verdict = "It takes two epochs to see a memory leak."
         elif self.leak_bytes:
-            verdict = f"Each epoch leaves {format_bytes(self.leak_bytes)} more behind: holders() says where."
+            verdict = f"Each epoch leaves {format_bytes(self.leak_bytes)} more allocated: see holders()."
         else:
             verdict = "No steady rise from epoch to epoch."
         return measured_panel("Each epoch at its peak, then at its end", BarChart(rows), Note(verdict))
 
 
 @helper
-def epochs(count: int | Iterable[Any]) -> EpochLog:
+def epochs(count: int | Iterable[Any], *, device: counters.Device = None) -> EpochLog:
     """Loop `count` times, or over any iterable, noting each pass's peak and what is allocated after it.
 
     >>> for epoch in (log := epochs(5)):
     ...     train_one_epoch()
     >>> log
 
-    PyTorch's peak counter is reset at the start of each pass.
+    It leaves the cache, the garbage and `torch.cuda.max_memory_allocated()` as they are.
     """
     baseline.require_gpu()
-    return EpochLog(range(count) if isinstance(count, int) else count)
+    return EpochLog(range(count) if isinstance(count, int) else count, device)

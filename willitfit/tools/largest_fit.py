@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -11,9 +11,11 @@ from tqdm import tqdm
 from ..display.panel import Note, Panel, View, measured_panel
 from ..display.tables import Table
 from ..errors import WillItFitError
-from ..measuring.budgets import budget
+from ..measuring import baseline
+from ..measuring.budgets import budget, capped
 from ..measuring.call_counts import helper
 from ..measuring.measurement import measure
+from ..measuring.tracebacks import is_out_of_memory
 from ..units import format_bytes
 
 PROGRESS_AFTER_SECONDS = 2.0
@@ -45,11 +47,10 @@ class Search(View):
             }
             for number, each in enumerate(self.attempts, 1)
         ]
-        notes = ["That is the highest size allowed: a larger one may fit too."] * self.reached_high
+        notes = ["That is the highest size allowed: a larger one may fit too."] if self.reached_high else []
         if self.left_bytes > max(each.peak_bytes for each in self.attempts) / 100:
-            notes.append(
-                f"The attempts left {format_bytes(self.left_bytes)} allocated, so later ones had less room."
-            )
+            left = format_bytes(self.left_bytes)
+            notes.append(f"The attempts left {left} allocated, so later ones had less free memory.")
         title = f"The largest size that fits is {self.largest:,}" if self.largest else "Nothing fits"
         return measured_panel(title, Table(list(rows)), *map(Note, notes))
 
@@ -57,7 +58,9 @@ class Search(View):
 def _fits(attempt: Callable[[int], object], size: int) -> bool:
     try:
         attempt(size)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         return False  # the traceback, and every tensor in its frames, goes when this block ends
     return True
 
@@ -70,12 +73,13 @@ def largest_fit(
     *,
     budget_bytes: int | float | str | None = None,
 ) -> Search:
-    """Find the largest `n` for which `attempt(n)` does not run out of memory: double, then bisect.
+    """Find the largest `n` for which `attempt(n)` does not run out of memory, by binary search.
 
     >>> largest_fit(lambda batch: train_two_steps(batch), budget_bytes="2GiB").largest
 
     Each attempt starts with an empty cache. Let it build its own model and optimizer, and train for
-    two steps. A search that takes a while shows its progress on stderr.
+    two steps. Without a budget, the limit is the GPU's free memory: on Windows and WSL the driver would
+    go on into the host's RAM. A long search shows its progress on stderr.
     """
     if not (isinstance(low, int) and isinstance(high, int) and 1 <= low <= high):
         raise WillItFitError(
@@ -83,9 +87,13 @@ def largest_fit(
         )
     attempts: list[Attempt] = []
     fitted, failed = low - 1, high + 1
-    cap = nullcontext() if budget_bytes is None else budget(budget_bytes)
+    baseline.require_gpu()
     progress = tqdm(desc="searching", unit=" tries", delay=PROGRESS_AFTER_SECONDS, leave=False)
-    with cap, measure() as whole, progress:
+    with progress, ExitStack() as stack:
+        if budget_bytes is not None:
+            stack.enter_context(budget(budget_bytes))
+        whole = stack.enter_context(measure())
+        stack.enter_context(capped(torch.cuda.mem_get_info()[0], torch.cuda.current_device()))
         while failed - fitted > 1:
             size = min(max(low, 2 * fitted), high) if failed > high else (fitted + failed) // 2
             with measure(settle=False) as measured:

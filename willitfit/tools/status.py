@@ -7,20 +7,22 @@ import torch
 
 from ..display.barcharts import Bar, BarChart
 from ..display.panel import Panel, View, measured_panel, source_label
-from ..measuring import baseline
+from ..measuring import baseline, counters
 from ..measuring.call_counts import helper
 from ..units import format_bytes
+from .workspaces import cublas_workspaces
 
 
 @dataclass(repr=False)
 class Status(View):
-    """Three views of one card, from the innermost out: allocated, reserved and used."""
+    """Three views of one GPU, from the innermost out: allocated, reserved and used."""
 
-    allocated_bytes: int  #: in live tensors
-    reserved_bytes: int  #: taken from the card by PyTorch's allocator
-    used_bytes: int  #: in use on the whole card, as NVML and nvidia-smi report it
+    allocated_bytes: int  #: in live tensors and in the libraries' workspaces
+    reserved_bytes: int  #: taken from the GPU by PyTorch's allocator
+    used_bytes: int  #: in use on the whole GPU, as NVML and nvidia-smi report it
     free_bytes: int
     total_bytes: int
+    workspace_bytes: int = 0  #: the part of the allocated bytes that PyTorch keeps for cuBLAS
 
     @property
     def cached_bytes(self) -> int:
@@ -29,7 +31,7 @@ class Status(View):
 
     @property
     def context_bytes(self) -> int:
-        """Used, but not by the allocator: the CUDA context, and any other process on the card."""
+        """Used, but not by the allocator: the CUDA context, and any other process on the GPU."""
         return max(0, self.used_bytes - self.reserved_bytes)
 
     def bar(self, label: str) -> Bar:
@@ -43,7 +45,10 @@ class Status(View):
 
     def _line(self) -> str:
         names = ("allocated", "reserved", "used", "context")
-        return ", ".join(f"{name} {format_bytes(getattr(self, f'{name}_bytes'))}" for name in names)
+        parts = [f"{name} {format_bytes(getattr(self, f'{name}_bytes'))}" for name in names]
+        if self.workspace_bytes:
+            parts[0] += f" (of which cuBLAS workspace {format_bytes(self.workspace_bytes)})"
+        return ", ".join(parts)
 
     def panel(self) -> Panel:
         return measured_panel(self._line(), BarChart([self.bar("used")]))
@@ -52,14 +57,14 @@ class Status(View):
         return f"{self._line()} ({source_label(True).removeprefix('Measured on a ')})"
 
 
-def _nvml_used_bytes() -> int | None:
+def _nvml_used_bytes(index: int) -> int | None:
     with suppress(ImportError):
         import pynvml
 
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            # NVML numbers the cards in its own way and ignores CUDA_VISIBLE_DEVICES, so ask by UUID.
-            uuid = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+            # NVML numbers the GPUs in its own way and ignores CUDA_VISIBLE_DEVICES, so ask by UUID.
+            uuid = torch.cuda.get_device_properties(index).uuid
             card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
             # Version 1 counts what the driver keeps for itself as used; version 2 and nvidia-smi do not.
             return int(pynvml.nvmlDeviceGetMemoryInfo(card, version=pynvml.nvmlMemory_v2).used)
@@ -67,11 +72,16 @@ def _nvml_used_bytes() -> int | None:
 
 
 @helper
-def status() -> Status:
-    """Read the card now. Without NVML, "used" is CUDA's own total minus free."""
+def status(*, device: counters.Device = None) -> Status:
+    """Read the current GPU, or `device`. Without NVML, "used" is CUDA's own total minus free."""
     baseline.require_gpu()
-    free_bytes, total_bytes = torch.cuda.mem_get_info()
-    used_bytes = _nvml_used_bytes() or total_bytes - free_bytes
+    index = counters.index_of(device)
+    free_bytes, total_bytes = torch.cuda.mem_get_info(index)
     return Status(
-        torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), used_bytes, free_bytes, total_bytes
+        counters.allocated_bytes(index),
+        counters.reserved_bytes(index),
+        _nvml_used_bytes(index) or total_bytes - free_bytes,
+        free_bytes,
+        total_bytes,
+        sum(cublas_workspaces(index).values()),
     )

@@ -6,6 +6,7 @@ Time is counted in events: event 0 is the first allocation or release after reco
 import math
 from bisect import bisect_right, insort
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,17 +29,23 @@ class Allocation:
 class Ledger:
     """Every allocation on one device."""
 
-    def __init__(self, snapshot: dict[str, Any], device: int) -> None:
+    def __init__(self, snapshot: dict[str, Any], device: int, ballast: Iterable[int] = ()) -> None:
         self.device = device
         self.allocations: list[Allocation] = []
         self.events = 0
-        self.refused_bytes = 0  # the last request that ran out of memory
-        self.peak_reserved_bytes = 0
+        self.refused_bytes = 0  # the last request that ran out of memory, before it was rounded to a segment
         self.exact = True  # False once the replay has disagreed with the allocator
         self.labels: deque[tuple[int, int, str]] = deque()  # (event, address, label), not yet applied
         self._live: dict[int, Allocation] = {}
         self._sources: dict[Source, Source] = {}
         self._adopt(snapshot, -1)
+        for address in ballast:
+            self._live[address].label = "ballast"
+
+    def label_workspaces(self, addresses: Iterable[int]) -> None:
+        """Label blocks that are alive now, unless a hook has seen a tensor in them."""
+        for address in addresses:
+            self._live[address].label = self._live[address].label or "workspace"
 
     def _adopt(self, snapshot: dict[str, Any], now: int) -> bool:
         """Take over the allocator's present state, and say whether the replay had arrived at the same."""
@@ -52,8 +59,6 @@ class Ledger:
             self._add(address, Allocation(sizes[address], now, Source()))
         self._taken = sorted(block["address"] for block in blocks if block["state"] != "inactive")
         self._segments = sorted((s["address"], s["total_size"]) for s in segments if not s["is_expandable"])
-        self._reserved_bytes = 0
-        self._reserve(sum(segment["total_size"] for segment in segments))
         settings = snapshot["allocator_settings"]
         if max(settings["roundup_power2_divisions"].values(), default=0) > 1:
             self.exact = False  # `_block_bytes` knows only the usual rounding
@@ -65,10 +70,6 @@ class Ledger:
     def _add(self, address: int, allocation: Allocation) -> None:
         self.allocations.append(allocation)
         self._live[address] = allocation
-
-    def _reserve(self, size_bytes: int) -> None:
-        self._reserved_bytes += size_bytes
-        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self._reserved_bytes)
 
     def _block_bytes(self, address: int, requested_bytes: int) -> int:
         """The history has the bytes asked for, but the counters have the size of the block handed out."""
@@ -115,28 +116,22 @@ class Ledger:
             if index >= 0 and self._taken[index] == address:
                 del self._taken[index]
         elif action in ("segment_alloc", "segment_map"):
-            self._reserve(size_bytes)
-            if action == "segment_alloc":
+            if action == "segment_alloc" and (address, size_bytes) not in self._segments:
                 insort(self._segments, (address, size_bytes))
             self._expandable = action == "segment_map"  # the setting can change while we watch
-        elif action in ("segment_free", "segment_unmap"):
-            self._reserve(-size_bytes)
-            if (address, size_bytes) in self._segments:
-                self._segments.remove((address, size_bytes))
+        elif action == "segment_free" and (address, size_bytes) in self._segments:
+            self._segments.remove((address, size_bytes))
         elif action == "oom":
             self.refused_bytes = size_bytes
 
     def catch_up(self, snapshot: dict[str, Any], now: int) -> None:
         """Replay what happened since the last snapshot. `now` is the number of events so far."""
         trace = snapshot["device_traces"][self.device]
-        # The history may be someone else's, and older. Ours starts after the snapshot that we took last.
+        # The history may be older than our last snapshot. To replay a segment's event twice is harmless.
         ticks = [index for index, event in enumerate(trace) if event["action"] in TICKS]
         older = len(ticks) - (now - self.events)
         if older >= 0:
-            start = ticks[older - 1] + 1 if older else 0
-            stop = ticks[older] if older < len(ticks) else len(trace) - 1
-            start = max([start, *(i + 1 for i in range(start, stop) if trace[i]["action"] == "snapshot")])
-            for event in trace[start:]:
+            for event in trace[ticks[older - 1] + 1 if older else 0 :]:
                 self._replay(event)
         else:
             self.events += 1  # what the history has lost becomes a single jump

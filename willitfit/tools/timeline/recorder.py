@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -27,12 +28,14 @@ from torch.optim.optimizer import (
 )
 
 from ... import torch_private
+from ...measuring import counters
 from ..tensors import address_of, cuda_tensors
+from ..workspaces import cublas_workspaces
+from . import history
 from .ledger import Ledger
 from .source_lines import Source, responsible
 
 BATCH_EVENTS = 50_000  # PyTorch keeps a whole stack for each event, so its history is emptied this often
-HISTORY_ENTRIES = 300_000  # and is no longer than this, for code in which no hook is ever called
 MAX_EVENTS = 2_000_000  # recording ends here, at about 200 MB of host memory
 
 
@@ -47,35 +50,43 @@ class Mark:
 
 class Recorder:
     def __init__(
-        self, on_step: Callable[[int], None] | None = None, snapshot: str | Path | None = None
+        self,
+        on_step: Callable[[int], None] | None = None,
+        snapshot: str | Path | None = None,
+        device: counters.Device = None,
     ) -> None:
+        self.device = counters.index_of(device)
         self.marks = [Mark(0, "")]
+        self.convolutions: list[range] = []  # the events inside each
+        self.own_work: list[range] = []  # the events of `measure()` and `budget()` themselves
         self.steps = 0
         self.truncated = False
         self._on_step, self._snapshot_path = on_step, snapshot
-        self._device, self._process = torch.cuda.current_device(), os.getpid()
+        self._process = os.getpid()
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._calls: list[int] = []  # the ids of the modules whose forward is running
         self._backwards = 0  # the backward passes that are running
         self._stepping = self._stepped_in_backward = False
+        self._gradients_await_host = self._optimizer_on_gpu = False
         self._events = 0
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self._own_history = not torch_private.history_is_on()
-        if self._own_history:
-            torch_private.restart_history(HISTORY_ENTRIES)
-        self.ledger = Ledger(torch_private.snapshot(), self._device)
-        self._counted = self._count()
-        self._label_all()
-        hooks = nn.modules.module
+        history.join(self._catch_up)
+        self.ledger = Ledger(torch_private.snapshot(), self.device, counters.ballast_addresses(self.device))
+        self._counted = counters.event_count(self.device)
+        hooks, own_work = nn.modules.module, partial(self._noting, self.own_work)
         with ExitStack() as stack:
             stack.callback(self._finish)
+            self._label_all()
             stack.enter_context(hooks.register_module_forward_pre_hook(self._before_module))
             stack.enter_context(hooks.register_module_forward_hook(self._after_module, always_call=True))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.callback(torch_private.around_each_backward(self._backward))
+            stack.callback(torch_private.around_each_convolution(partial(self._noting, self.convolutions)))
+            counters.around_own_work.append(own_work)
+            stack.callback(counters.around_own_work.remove, own_work)
             yield
 
     def _finish(self) -> None:
@@ -85,11 +96,23 @@ class Recorder:
             self._label_all()
             snapshot = torch_private.snapshot()
             self._catch_up(snapshot)
+            self.ledger.label_workspaces(cublas_workspaces(self.device, snapshot["segments"]))
             if self._snapshot_path:
                 Path(self._snapshot_path).write_bytes(pickle.dumps(snapshot))
         finally:
-            if self._own_history:
-                torch_private.stop_history()
+            history.leave(self._catch_up)
+
+    @contextmanager
+    def _noting(self, spans: list[range]) -> Iterator[None]:
+        if self.truncated or os.getpid() != self._process:
+            yield
+            return
+        start = self._now()
+        try:
+            yield
+        finally:
+            if (stop := self._now()) > start:
+                spans.append(range(start, stop))
 
     def _catch_up(self, snapshot: dict[str, Any]) -> None:
         self.ledger.catch_up(snapshot, self._now())
@@ -97,13 +120,9 @@ class Recorder:
         for mark in takewhile(lambda mark: mark.event > self._events, reversed(self.marks)):
             mark.event = self._events
 
-    def _count(self) -> int:
-        counts = torch.cuda.memory_stats_as_nested_dict(self._device)["allocation"]["all"]
-        return counts["allocated"] + counts["freed"]
-
     def _now(self) -> int:
         """The number of allocations and releases since recording began."""
-        counted = self._count()
+        counted = counters.event_count(self.device)
         self._events += max(0, counted - self._counted)
         self._counted = counted
         return self._events
@@ -118,9 +137,7 @@ class Recorder:
             return
         self.marks.append(Mark(now, phase, source or Source()))
         if now - self.ledger.events > BATCH_EVENTS and not self._backwards:
-            self._catch_up(torch_private.snapshot())
-            if self._own_history:
-                torch_private.restart_history(HISTORY_ENTRIES)
+            history.empty()
 
     def _label(self, tensors: Any, label: str) -> None:
         if not self.truncated:
@@ -181,6 +198,7 @@ class Recorder:
     def _backward(self) -> Iterator[None]:
         outermost = not self._backwards and not self._calls and os.getpid() == self._process
         if outermost:
+            start, marks_before = self._now(), len(self.marks)
             stack = traceback.walk_stack(sys._getframe())
             self.mark("backward", responsible((frame.f_code.co_filename, line) for frame, line in stack))
         self._backwards += 1
@@ -192,17 +210,32 @@ class Recorder:
                 for module in list(self._modules.values()):
                     self._label_parameters(module.parameters())
         if outermost:
-            self.mark("step" if self._stepping else "")
+            if self._now() == start:
+                del self.marks[marks_before:]  # the pass ran on the host, or on another GPU
+            else:
+                self._gradients_await_host = True
+                self.mark("step" if self._stepping else "")
             if self._stepped_in_backward:
                 self._count_step()
 
+    def _trains_on_gpu(self, optimizer: Optimizer) -> bool:
+        """An optimizer on the host counts only if it is offloaded: it alone follows a GPU's backward pass."""
+        if any(parameter.is_cuda for group in optimizer.param_groups for parameter in group["params"]):
+            self._optimizer_on_gpu = True
+            return True
+        return self._gradients_await_host and not self._optimizer_on_gpu
+
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if os.getpid() != self._process or not self._trains_on_gpu(optimizer):
+            return
         self.label_optimizer(optimizer)
         if not self._backwards and not _inside_another_step():
             self._stepping = True
             self.mark("step")
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if os.getpid() != self._process or not self._trains_on_gpu(optimizer):
+            return
         self.label_optimizer(optimizer)
         if self._backwards:
             self._stepped_in_backward = True  # one optimizer for each parameter: together they make a step
@@ -212,7 +245,7 @@ class Recorder:
             self._count_step()
 
     def _count_step(self) -> None:
-        self._stepped_in_backward = False
+        self._stepped_in_backward = self._gradients_await_host = False
         self.steps += 1
         if self._on_step:
             self._on_step(self.steps)

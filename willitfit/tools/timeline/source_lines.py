@@ -48,7 +48,7 @@ def _owner(path: str) -> str:
 
 
 def builds_module(frames: list[dict[str, Any]]) -> bool:
-    """Whether a stack, innermost first, is that of a layer making its weights or moving them to the card."""
+    """Whether a stack, innermost first, is that of a layer making its weights or moving them to the GPU."""
     for frame in frames[:8]:
         if frame["filename"].startswith(_NN):
             return frame["name"] in ("__init__", "convert", "<lambda>")

@@ -13,10 +13,11 @@ import torch
 from ...display.barcharts import Bar, BarChart, BarList
 from ...display.panel import Note, Panel, Part, View, measured_panel
 from ...errors import WillItFitError
-from ...measuring import baseline
+from ...measuring import baseline, counters
 from ...measuring.call_counts import helper
+from ...measuring.tracebacks import is_out_of_memory
 from ...units import format_bytes
-from .kinds import KINDS, kinds_of
+from .kinds import KINDS, kinds_of, programs_allocations
 from .recorder import MAX_EVENTS, Mark, Recorder
 from .source_lines import Source, short_name
 
@@ -83,7 +84,9 @@ class Line:
 
     def __str__(self) -> str:
         code = self.code if len(self.code) <= 70 else self.code[:69] + "…"
-        return f"{self.kind}, " + (f"{self.file}:{self.number}: {code}" if self.file else "from earlier code")
+        if self.file:
+            return f"{self.kind}, {self.file}:{self.number}: {code}"
+        return "workspace, kept for cuBLAS" if self.kind == "workspace" else f"{self.kind}, from earlier code"
 
 
 class Timeline(View):
@@ -106,25 +109,26 @@ class Timeline(View):
             raise WillItFitError(f"{name} is not known yet: read it after the `with timeline()` block")
         raise AttributeError(f"a Timeline has no attribute {name!r}")
 
-    def _read(self, recorder: Recorder) -> None:
+    def _read(self, recorder: Recorder, seen: counters.Watch) -> None:
         ledger, marks = recorder.ledger, recorder.marks
-        kinds = kinds_of(ledger.allocations, marks)
+        allocations = programs_allocations(recorder)
+        kinds = kinds_of(allocations, marks, recorder.convolutions)
         changes = np.zeros((ledger.events + 2, len(KINDS)), dtype=np.int64)
-        for allocation, kind in zip(ledger.allocations, kinds, strict=True):
+        for allocation, kind in zip(allocations, kinds, strict=True):
             column = KINDS.index(kind)
             changes[allocation.born + 1, column] += allocation.size_bytes
             changes[int(min(allocation.died, ledger.events)) + 1, column] -= allocation.size_bytes
         self.levels = changes[:-1].cumsum(axis=0)
         peak = int(self.levels.sum(axis=1).argmax())
         self.peak_split = _split(self.levels[peak])
-        self.peak_bytes, self.peak_reserved_bytes = sum(self.peak_split.values()), ledger.peak_reserved_bytes
+        self.peak_bytes, self.peak_reserved_bytes = seen.peak_allocated_bytes, seen.peak_reserved_bytes
         self.stages = _stages(marks, self.levels)
         self.peak_stage = max(self.stages, key=lambda stage: stage.peak_bytes).name
-        self.steps, self.requested_bytes = recorder.steps, ledger.refused_bytes
+        self.steps, self.requested_bytes = recorder.steps, ledger.refused_bytes if seen.refusals else 0
 
         sizes: dict[tuple[Source, str], list[int]] = defaultdict(list)
         backwards = [mark for mark in marks if mark.source.path and mark.event < peak]
-        for allocation, kind in zip(ledger.allocations, kinds, strict=True):
+        for allocation, kind in zip(allocations, kinds, strict=True):
             if allocation.born < peak <= allocation.died:
                 called = (mark.source for mark in reversed(backwards) if mark.event <= allocation.born)
                 source = allocation.source if allocation.source.path else next(called, Source())
@@ -139,16 +143,22 @@ class Timeline(View):
         self.caveats = []
         if not ledger.exact:
             self.caveats.append(
-                "These figures are approximate: the program changed the allocator's history or rounding, "
+                "The split is approximate: the program changed the allocator's history or rounding, "
                 "or allocated too often, with no module or backward pass, for the history to hold it all."
             )
         if recorder.truncated:
             self.caveats.append(f"Only the first {MAX_EVENTS:,} or so allocator events were recorded.")
+        if (split_bytes := sum(self.peak_split.values())) != self.peak_bytes:
+            highest = format_bytes(split_bytes)
+            self.caveats.append(
+                f"The split and the lines are those of the highest point recorded: {highest}."
+            )
 
     def _headline(self) -> str:
         headline = f"Peak {format_bytes(self.peak_bytes)}, in {self.peak_stage}"
-        refusal = f"; then a request for {format_bytes(self.requested_bytes)} ran out of memory"
-        return headline + refusal * (self.out_of_memory and self.requested_bytes > 0)
+        if self.out_of_memory and self.requested_bytes:
+            return f"{headline}; then a request for {format_bytes(self.requested_bytes)} ran out of memory"
+        return headline
 
     def plot(self) -> Panel:
         """The stacked plot alone."""
@@ -200,20 +210,25 @@ def recorded(result: Timeline, recorder: Recorder) -> Iterator[None]:
     if torch.cuda.get_allocator_backend() != "native":
         raise WillItFitError("only PyTorch's native allocator keeps a history: unset backend:cudaMallocAsync")
     result.out_of_memory = False
-    try:
-        with recorder.recording():
-            yield
-    except torch.OutOfMemoryError:
-        result.out_of_memory = True
-        raise
-    finally:
-        result._read(recorder)
+    with counters.watch(recorder.device) as seen:
+        try:
+            with recorder.recording():
+                yield
+        except Exception as error:
+            result.out_of_memory = is_out_of_memory(error)
+            raise
+        finally:
+            seen.update()
+            result._read(recorder, seen)
 
 
 @helper
 @contextmanager
 def timeline(
-    *, on_step: Callable[[int], None] | None = None, snapshot: str | Path | None = None
+    *,
+    on_step: Callable[[int], None] | None = None,
+    snapshot: str | Path | None = None,
+    device: counters.Device = None,
 ) -> Iterator[Timeline]:
     """Record every allocation in a block, by kind. The block allocates just what it would unwatched.
 
@@ -222,11 +237,12 @@ def timeline(
     >>> t.peak_bytes, t.peak_split, t.stages, t.lines
 
     An activation is a layer's output, or anything else that a forward pass leaves for the backward
-    pass. A temporary comes and goes within one stage. Buffers count as parameters; data and the
-    libraries' workspaces are "other". `on_step` is given the count after each optimizer step, and
-    `snapshot` names a file to write for PyTorch's own viewer.
+    pass. A temporary comes and goes within one stage. A workspace is memory that cuBLAS or a convolution
+    computes in. Buffers count as parameters, and data as "other". `on_step` is given the count after each
+    optimizer step on the GPU, `snapshot` names a file to write for PyTorch's own viewer, and `device`
+    chooses among several GPUs.
     """
     baseline.require_gpu()
     result = Timeline()
-    with recorded(result, Recorder(on_step, snapshot)):
+    with recorded(result, Recorder(on_step, snapshot, device)):
         yield result

@@ -1,0 +1,307 @@
+"""One measuring scope: no tool changes what another tool, or the program itself, reads."""
+
+import gc
+import random
+from contextlib import ExitStack, contextmanager, suppress
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from willitfit import (
+    GiB,
+    MiB,
+    WillItFitError,
+    allocator_map,
+    budget,
+    epochs,
+    holders,
+    measure,
+    sizes_only,
+    status,
+    timeline,
+)
+from willitfit.measuring import baseline, counters
+from willitfit.measuring.tracebacks import is_out_of_memory
+from willitfit.notebook import magics
+from willitfit.tools.epochs import leak_bytes
+from willitfit.tools.timeline import recorder
+
+pytestmark = pytest.mark.gpu
+
+
+def block(size_bytes):
+    return torch.empty(size_bytes, dtype=torch.uint8, device="cuda")
+
+
+@pytest.fixture(autouse=True)
+def hole(quick_collections):
+    """A segment of 256 MiB that one tensor keeps reserved, so that every budget has ballast."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    baseline.warm_up()
+    torch.cuda.empty_cache()
+    block(256 * MiB)
+    survivor = block(16 * MiB)
+    torch.cuda.reset_peak_memory_stats()
+    with sizes_only():
+        yield
+    del survivor
+    torch.cuda.empty_cache()
+
+
+def work():
+    """Every size is a multiple of 2 MiB or goes to the small pool, so that no hole can round it up."""
+    model = nn.Linear(1024, 1024, bias=False, device="cuda")
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(4096, 1024, device="cuda")).relu().sum().backward()
+    optimizer.step()
+
+
+@contextmanager
+def an_epoch():
+    for _ in epochs(1):
+        yield
+
+
+@contextmanager
+def a_cell():
+    tracker = magics.CellTracker(None)
+    tracker.before_cell(None)
+    yield
+    tracker.after_cell(None)
+
+
+@contextmanager
+def as_run_watches():
+    """tests/tools/test_fresh_process.py has the command itself."""
+    with counters.watch(), timeline(on_step=lambda steps: None):
+        yield
+
+
+ROUND = {
+    "measure": measure,
+    "unsettled": lambda: measure(settle=False),
+    "budget": lambda: budget(1 * GiB),
+    "timeline": timeline,
+    "epochs": an_epoch,
+    "cell": a_cell,
+    "run": as_run_watches,
+}
+
+
+def read_measure():
+    with measure() as m:
+        work()
+        block(11 * MiB)  # takes all of a new 12 MiB segment, and only 11 MiB of a hole
+    return m.peak_bytes, m.held_bytes, m.peak_reserved_bytes
+
+
+def read_budget():
+    blocks = []
+    with budget(100 * MiB), suppress(torch.OutOfMemoryError):
+        while True:
+            blocks.append(block(6 * MiB))
+    return len(blocks)
+
+
+def read_timeline():
+    with timeline() as t:
+        work()
+    lines = [(line.kind, line.number, line.size_bytes) for line in t.lines]
+    return t.peak_bytes, t.peak_split, [(s.name, s.peak_bytes) for s in t.stages], lines, t.caveats
+
+
+def read_status():
+    now, held = status(), holders()
+    return now.allocated_bytes, now.workspace_bytes, allocator_map().allocated_bytes, held.unseen_bytes
+
+
+def read_epochs():
+    for _ in (log := epochs(2)):
+        work()
+    return log.rows
+
+
+def read_cell():
+    reading = magics.CellReading()
+    work()
+    return reading.stop()
+
+
+INNER = [read_measure, read_budget, read_timeline, read_status, read_epochs, read_cell]
+BETWEEN = [
+    list,
+    list,
+    lambda: block(300 * MiB),
+    torch.cuda.reset_peak_memory_stats,
+    read_measure,
+    read_budget,
+]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_nesting_and_order_gives_the_figure_that_a_tool_gives_alone(seed):
+    chance = random.Random(seed)
+    alone = {read: read() for read in INNER}
+    for _ in range(3):
+        names, stacks = chance.choices(list(ROUND), k=chance.randint(1, 5)), []
+        with ExitStack() as everything:
+            for name in names:
+                stacks.append(everything.enter_context(ExitStack()))
+                stacks[-1].enter_context(ROUND[name]())
+                chance.choice(BETWEEN)()
+            if (early := chance.randrange(len(names))) and names[early] != "budget":
+                stacks[early].close()  # a generator or a cell need not end in order
+            for read in chance.sample(INNER, len(INNER)):
+                assert read() == alone[read], (names, read.__name__)
+    assert not torch._C._cuda_isHistoryEnabled() and not counters.ballast_addresses(0)
+    assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
+
+
+@pytest.mark.parametrize("name", ROUND)
+def test_a_tool_inside_changes_no_figure_outside(name):
+    def read(inside):
+        with measure() as m, timeline() as t, inside():
+            work()
+        stages = [(stage.name, stage.peak_split) for stage in t.stages]
+        return m.peak_bytes, m.held_bytes, t.peak_bytes, stages, t.caveats
+
+    assert read(ROUND[name]) == read(ExitStack)
+
+
+@pytest.mark.parametrize("name", ROUND)
+def test_the_programs_own_peak_is_that_of_plain_pytorch(name):
+    start_bytes = torch.cuda.memory_allocated()
+    block(600 * MiB)
+    before = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    with ROUND[name]():
+        block(20 * MiB)
+        assert (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()) == before
+    assert (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()) == before
+    assert torch.accelerator.max_memory_allocated() == start_bytes + 600 * MiB
+    assert torch.cuda.memory_stats()["requested_bytes.large_pool.peak"] >= 600 * MiB
+
+    with ROUND[name]():
+        block(800 * MiB)
+    assert torch.cuda.max_memory_allocated() == start_bytes + 800 * MiB  # and no ballast
+
+    with ROUND[name]():
+        block(100 * MiB)
+        torch.cuda.reset_peak_memory_stats()
+        inside_bytes = torch.cuda.memory_allocated()
+        assert torch.cuda.max_memory_allocated() == inside_bytes
+        block(40 * MiB)
+        with measure():
+            block(20 * MiB)
+        assert torch.cuda.max_memory_allocated() == inside_bytes + 40 * MiB
+    assert torch.cuda.max_memory_allocated() == start_bytes + 40 * MiB
+
+
+def test_ballast_is_shown_as_the_free_block_that_it_fills():
+    outside = allocator_map()
+    with budget(1 * GiB):
+        inside = allocator_map()
+        assert torch.cuda.memory_allocated() >= inside.allocated_bytes + 240 * MiB
+    assert inside.segments == outside.segments and inside.largest_free_bytes == 240 * MiB
+
+
+def test_an_inner_timeline_loses_nothing_when_the_history_is_emptied(monkeypatch):
+    alone = read_timeline()
+    monkeypatch.setattr(recorder, "BATCH_EVENTS", 3)
+    with timeline() as outer:
+        work()
+        assert read_timeline() == alone
+    assert not outer.caveats and outer.steps == 2
+
+
+def test_a_tensor_of_a_workspaces_size_is_no_workspace():
+    workspace_bytes = status().workspace_bytes
+    size_bytes = max(b.size_bytes for s in allocator_map().segments for b in s.blocks if b.workspace)
+    with timeline() as t:
+        data = block(size_bytes)[7:]
+        weight = torch.ones(size_bytes // 4, device="cuda", requires_grad=True)
+        weight.exp().sum().backward()  # only the weight refers to its gradient,
+        loss = weight.exp().sum()  # and only the graph to this result
+    assert t.stages[-1].split["workspace"] == status().workspace_bytes == workspace_bytes > 0
+    assert holders().workspace_bytes == workspace_bytes and "cuBLAS workspace" in str(status())
+    del data, loss
+
+
+def test_a_convolutions_workspace_is_called_a_workspace():
+    kept_bytes = status().workspace_bytes
+    x = torch.ones(32, 64, 64, 64, device="cuda", requires_grad=True)
+    weight = torch.ones(64, 64, 3, 3, device="cuda", requires_grad=True)
+    with measure() as forward:
+        y = F.conv2d(x, weight, padding=1)
+    with measure() as backward:
+        y.backward(x)
+    x.grad = weight.grad = y = None
+    with measure(), timeline() as t:
+        y = F.conv2d(x, weight, padding=1)
+        y.backward(x)
+    before, during = (stage.peak_split["workspace"] - kept_bytes for stage in t.stages)
+    assert before == forward.peak_bytes - forward.held_bytes > 0
+    assert during > 0 and t.stages[1].peak_bytes - t.stages[0].allocated_bytes == backward.peak_bytes
+    assert t.stages[1].split["workspace"] == kept_bytes and "workspace" in t.html()
+
+
+def test_watching_convolutions_lets_autograd_keep_their_gradients_without_a_copy():
+    weight, addresses = torch.ones(4, 4, 3, 3, requires_grad=True), []
+    weight.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    with timeline():
+        F.conv2d(torch.ones(1, 4, 8, 8), weight).sum().backward()
+    assert addresses == [weight.grad.data_ptr()]
+
+
+def test_an_optimizer_on_the_host_makes_a_step_only_if_it_is_offloaded():
+    on_host, on_gpu = nn.Linear(4, 4), nn.Linear(4, 4, device="cuda")
+    optimizer = torch.optim.SGD(on_host.parameters())
+    with timeline() as t:
+        for _ in range(5):
+            on_host(torch.ones(4)).sum().backward()
+            optimizer.step()
+    assert t.steps == 0 and [stage.name for stage in t.stages] == ["the block"]
+    with timeline() as t:
+        for _ in range(2):
+            on_gpu(torch.ones(4, device="cuda")).sum().backward()
+            on_host.weight.grad = on_gpu.weight.grad.cpu()
+            optimizer.step()
+    assert t.steps == 2
+
+
+@pytest.mark.parametrize("device", [99, "cpu", "cuda:99", -1, True])
+def test_a_device_that_is_not_there_is_refused(device):
+    with pytest.raises(WillItFitError, match="it has cuda:0"), measure(device=device):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("levels", "each"),
+    [
+        ([], 0),
+        ([5], 0),
+        ([5, 8], 3),
+        ([0, 900, 910, 920, 930], 10),
+        ([0, 900, 900], 0),
+        ([0, 900, 900, 900, 900, 900], 0),
+        ([50, 70, 40, 80, 45, 75, 60], 0),
+        ([0, 0, 30, 30, 30, 60, 60, 60, 90, 90], 10),
+        ([0, 10, 20, 30, 30, 30, 30, 30, 30, 30], 0),
+        ([0, 10, 20, 30, 40, 0, 10], 0),
+    ],
+)
+def test_the_leak_rule(levels, each):
+    assert leak_bytes(levels) == each
+
+
+def test_what_counts_as_out_of_memory():
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        block(2**50)
+    wrapped = ValueError("the trial failed")
+    wrapped.__cause__ = caught.value
+    assert is_out_of_memory(wrapped) and is_out_of_memory(ExceptionGroup("tasks", [KeyError(), wrapped]))
+    assert is_out_of_memory(RuntimeError(f"in the TorchScript interpreter: {caught.value}"))
+    assert is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"))
+    assert not any(map(is_out_of_memory, [None, MemoryError(), RuntimeError("out of memory on the disk")]))

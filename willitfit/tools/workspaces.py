@@ -1,0 +1,60 @@
+"""Finds the blocks that PyTorch keeps for cuBLAS, so that no tool counts them as the user's tensors."""
+
+import gc
+from typing import Any
+
+import torch
+
+from .. import torch_private
+from ..measuring import counters
+from .tensors import address_of, cuda_tensors
+
+
+def cublas_workspaces(index: int, segments: list[dict[str, Any]] | None = None) -> dict[int, int]:
+    """The address and the size of each workspace on a GPU, given its segments or with a new snapshot.
+
+    PyTorch does not list them. A workspace is a block that was requested at exactly a workspace's size,
+    and that no tensor, gradient or autograd graph lies in: on an H100 that size is an ordinary 32 MiB.
+    """
+    if torch.cuda.get_allocator_backend() != "native":
+        return {}
+    sizes, ballast = torch_private.cublas_workspace_sizes(index), counters.ballast_addresses(index)
+    blocks = {
+        block["address"]: block["size"]
+        for segment in (torch.cuda.memory_snapshot() if segments is None else segments)
+        if segment["device"] == index
+        for block in segment["blocks"]
+        if block["state"] == "active_allocated"
+        and block["requested_size"] in sizes
+        and block["address"] not in ballast
+    }
+    if blocks:
+        in_use = _tensor_starts()
+        blocks = {address: size_bytes for address, size_bytes in blocks.items() if address not in in_use}
+    return blocks
+
+
+def _tensor_starts() -> set[int]:
+    """Where the storage begins of each CUDA tensor that Python can reach."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.Tensor)}
+    pending: list[Any] = [each for each in objects if type(each) in kinds]
+    starts: set[int] = set()
+    seen: dict[int, Any] = {}
+    while pending:
+        value = pending.pop()
+        if value is None or id(value) in seen:
+            continue
+        seen[id(value)] = value  # kept, so that no other object can take its id
+        if isinstance(value, torch.Tensor):
+            if torch_private.is_fake(value):
+                continue
+            for part in cuda_tensors(value):
+                if address := address_of(part):
+                    starts.add(address - int(part.storage_offset()) * part.element_size())
+            pending += [value.grad_fn, value.grad if value.is_leaf or value.retains_grad else None]
+        elif isinstance(value, list | tuple):
+            pending += value
+        else:
+            pending += torch_private.saved_by(value) or []
+    return starts
