@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # PyTorch's own two functions, which `intercept_counters` does not replace here. A CPU build has neither.
 read_counters: Any = getattr(torch._C, "_cuda_memoryStats", None)
@@ -226,6 +227,19 @@ def saved_by(value: Any) -> list[Any] | None:
             with suppress(RuntimeError):  # a backward pass has released it
                 found.append(getattr(value, name))
     return found
+
+
+class AfterEachOperator(TorchDispatchMode):
+    """While this is entered, `callback` gets each operator's result. The base class is not public."""
+
+    def __init__(self, callback: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        self._callback(result)
+        return result
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

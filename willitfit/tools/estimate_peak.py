@@ -1,9 +1,8 @@
-"""A training step's peak, worked out on paper in two ways, beside a measurement of it."""
+"""A training step's peak, estimated analytically in two ways, beside a measurement of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import nn, optim
@@ -15,6 +14,7 @@ from ..measuring.call_counts import helper
 from ..measuring.measurement import measure
 from ..units import format_bytes
 from .allocator_map import ActiveBlocks
+from .optimizer_memory import optimizer_bytes
 from .tensors import cuda_tensors, storage_bytes
 from .trace_step import require_training
 
@@ -27,7 +27,7 @@ class Estimate(View):
 
     classic_split: dict[str, int]  #: the terms of the classic formula
     split: dict[str, int]  #: the terms of ours
-    moment: str  #: when ours expects the peak
+    moment: str  #: the phase in which ours expects the peak
     measured_bytes: int | None = None  #: None if it was not checked, or did not fit
     out_of_memory: bool = False
 
@@ -55,44 +55,12 @@ class Estimate(View):
 
         rows = [
             bar("classic formula", self.classic_split, self.classic_error),
-            bar(f"ours: {self.moment}", self.split, self.error),
+            bar(f"phase formula: {self.moment}", self.split, self.error),
         ]
         parts: list[Part] = [BarChart(rows, self.measured_bytes, "measured")]
         if self.out_of_memory:
             parts.append(Note("The check ran out of memory."))
-        return measured_panel("The peak of a training step, on paper", *parts)
-
-
-def _optimizer_copies(optimizer: optim.Optimizer, group: dict[str, Any]) -> tuple[int, int]:
-    """How many copies of the weights are kept as state, and how many more a `foreach` step makes."""
-    decays = bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
-    momentum = bool(group.get("momentum"))
-    if isinstance(optimizer, optim.SGD):
-        return momentum, decays
-    if isinstance(optimizer, optim.Adam | optim.AdamW):
-        return 2 + group["amsgrad"], 1 + decays
-    if isinstance(optimizer, optim.RMSprop):
-        return 1 + momentum + group["centered"], 1 + decays
-    if isinstance(optimizer, optim.Adagrad):
-        return 1, 2
-    name = type(optimizer).__name__
-    raise WillItFitError(
-        f"the formulas know SGD, Adam, AdamW, RMSprop and Adagrad; for {name}, use trace_step()"
-    )
-
-
-def _optimizer_bytes(optimizer: optim.Optimizer) -> tuple[int, int]:
-    """The state, and the temporaries of a step."""
-    state_bytes = temporary_bytes = 0
-    for group in optimizer.param_groups:
-        sizes = [weight.nbytes for weight in group["params"] if weight.requires_grad]
-        kept, made = _optimizer_copies(optimizer, group)
-        state_bytes += kept * sum(sizes)
-        if group.get("foreach") is False and not group.get("fused"):  # one weight at a time
-            temporary_bytes = max(temporary_bytes, (made + (made > 0)) * max(sizes, default=0))
-        elif not group.get("fused"):
-            temporary_bytes = max(temporary_bytes, made * sum(sizes))
-    return state_bytes, temporary_bytes
+        return measured_panel("The peak of a training step, estimated", *parts)
 
 
 def _saved_sizes(forward: Callable[[int], torch.Tensor], batch_size: int) -> list[int]:
@@ -123,8 +91,8 @@ def _activations(forward: Callable[[int], torch.Tensor], batch_size: int) -> lis
     return [a + (b - a) * (batch_size - few) // (more - few) for a, b in zip(small, large, strict=True)]
 
 
-def _moments(saved: list[int], gradient_bytes: int, step_bytes: int) -> dict[str, dict[str, int]]:
-    """What is alive, beside weights and state, at each moment that can be the peak."""
+def _phases(saved: list[int], gradient_bytes: int, step_bytes: int) -> dict[str, dict[str, int]]:
+    """What is alive, beside weights and state, in each phase that can be the peak."""
     # Backward frees activations from the last to the first. At each, a gradient comes in and one goes out.
     pairs = zip(accumulate(saved), saved, strict=True)
     alive_bytes, size_bytes = max(pairs, key=lambda pair: pair[0] + 2 * pair[1], default=(0, 0))
@@ -149,10 +117,11 @@ def estimate_peak(
 
     That function makes a batch of n on the GPU and returns its loss.
     The classic formula adds the model, the activations (halved under autocast), the gradients and the
-    optimizer's state. Ours adds to the model and the state the largest of three moments, since
+    optimizer's state. Ours adds to the model and the state the largest of three phases, since
     activations and gradients are not at their largest together, and temporaries count too.
 
     Both need only forward passes at batch 2 and 4, and neither sees what checkpointing recomputes.
+    The optimizer's terms come from its own step, run on tensors that have no memory.
     With `check`, the model is also trained for two steps at full size, and that is measured.
     """
     require_training(model, loss, "lambda n: model(torch.randn(n, 54, device='cuda')).sum()")
@@ -165,7 +134,7 @@ def estimate_peak(
 
     model_bytes = storage_bytes([*model.parameters(), *model.buffers()])
     gradient_bytes = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    state_bytes, step_bytes = _optimizer_bytes(optimizer)
+    state_bytes, step_bytes = optimizer_bytes(optimizer)
     statistics = [(buffer, buffer.cpu()) for buffer in model.buffers()]
     plain = _activations(loss, batch_size)
     saved = _activations(forward, batch_size) if autocast else plain
@@ -174,9 +143,9 @@ def estimate_peak(
 
     always = {"parameters": model_bytes, "optimizer state": state_bytes}
     classic = always | {"gradients": gradient_bytes, "activations": sum(plain) // (2 if autocast else 1)}
-    moments = _moments(saved, gradient_bytes, step_bytes)
-    moment = max(moments, key=lambda name: sum(moments[name].values()))
-    estimate = Estimate(classic, always | moments[moment], moment)
+    phases = _phases(saved, gradient_bytes, step_bytes)
+    phase = max(phases, key=lambda name: sum(phases[name].values()))
+    estimate = Estimate(classic, always | phases[phase], phase)
     if check:
         optimizer.zero_grad()
         there_bytes = model_bytes + storage_bytes(list(optimizer.state.values()))

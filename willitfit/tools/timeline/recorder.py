@@ -220,10 +220,12 @@ class Recorder:
 
     def _trains_on_gpu(self, optimizer: Optimizer) -> bool:
         """An optimizer on the host counts only if it is offloaded: it alone follows a GPU's backward pass."""
-        if any(parameter.is_cuda for group in optimizer.param_groups for parameter in group["params"]):
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if any(parameter.is_cuda for parameter in parameters):
             self._optimizer_on_gpu = True
             return True
-        return self._gradients_await_host and not self._optimizer_on_gpu
+        on_host = any(parameter.is_cpu for parameter in parameters)
+        return on_host and self._gradients_await_host and not self._optimizer_on_gpu
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if os.getpid() != self._process or not self._trains_on_gpu(optimizer):
