@@ -22,6 +22,7 @@ _PUBLIC = {
     "display.style": ["COLORS", "INK"],
     "display.plots": ["figure"],
     "display.barcharts": ["bars"],
+    "display.step_through": ["step_through"],
     "display.tables": ["table"],
     "tools.status": ["status"],
     "tools.trace_step": ["trace_step"],
