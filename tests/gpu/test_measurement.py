@@ -148,6 +148,11 @@ def test_a_budget_needs_a_size(size):
         pass
 
 
+def test_a_budget_past_any_size_is_refused():
+    with pytest.raises(WillItFitError, match="too large"), budget(10**400):
+        pass
+
+
 def test_assertions_speak_plainly():
     with measure() as m:
         kept = block(1454 * MiB)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import willitfit as wif
 from willitfit import GiB, MiB, WillItFitError
 from willitfit.tools import largest_fit, purge
+from willitfit.tools.optimizer_memory import optimizer_bytes
 
 pytestmark = pytest.mark.gpu
 
@@ -187,6 +189,7 @@ def test_a_purge_that_cannot_reload_leaves_the_values_on_the_host():
     ("optimizer_class", "options", "rows", "moment"),
     [
         (torch.optim.Adam, {}, 32, "optimizer step"),
+        (torch.optim.Adam, {"weight_decay": 0.1}, 32, "optimizer step"),
         (torch.optim.Adam, {"foreach": False}, 32, "optimizer step"),
         (torch.optim.AdamW, {"fused": True, "amsgrad": True}, 32, "end of backward"),
         (torch.optim.RMSprop, {"momentum": 0.9, "weight_decay": 0.1}, 32, "optimizer step"),
@@ -204,6 +207,97 @@ def test_the_estimate_is_near_the_measurement(optimizer_class, options, rows, mo
         estimate = wif.estimate_peak(model, optimizer_class(model.parameters(), **options), loss, rows)
     assert estimate.moment == moment and abs(estimate.error) < 0.05
     assert estimate.classic_split["gradients"] == estimate.classic_split["parameters"] == 4 * 4097 * 4096 * 4
+
+
+OPTIMIZERS = {
+    "SGD": [{}, {"momentum": 0.9, "nesterov": True}],
+    "Adam": [{}, {"amsgrad": True}, {"capturable": True}],
+    "AdamW": [{}],
+    "RMSprop": [{}, {"centered": True, "momentum": 0.9}],
+    "Adagrad": [{}],
+    "Adamax": [{}],
+    "NAdam": [{}],
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_optimizers_terms_are_those_of_its_real_step_with_any_options(name):
+    ways = [{}, {"foreach": False}, *([{"fused": True}] if name in ("SGD", "Adam", "AdamW") else [])]
+    extras = [{}, {"weight_decay": 0.1}, {"maximize": True}, {"weight_decay": 0.1, "maximize": True}]
+    with wif.sizes_only():
+        weights = [mib(size).view(torch.float32).requires_grad_() for size in (20, 40, 40, 12)]
+        for weight in weights:
+            weight.grad = torch.zeros_like(weight)
+        for options, way, extra in itertools.product(OPTIMIZERS[name], ways, extras):
+            with wif.measure(settle=False) as first:
+                optimizer = getattr(torch.optim, name)(weights, **options, **way, **extra)
+                expected = optimizer_bytes(optimizer)
+                optimizer.step()
+            with wif.measure(settle=False) as second:
+                optimizer.step()
+            measured = pytest.approx((first.held_bytes, second.peak_bytes), abs=16 * 1024)  # step counts
+            assert expected == measured, (options, way, extra)
+            del optimizer
+
+
+def test_the_optimizers_terms_follow_groups_and_frozen_weights():
+    first, second, frozen = (
+        torch.ones(MiB, device="cuda", requires_grad=each) for each in (True, True, False)
+    )
+    optimizer = torch.optim.Adam([{"params": [first, frozen]}, {"params": [second], "amsgrad": True}])
+    assert optimizer_bytes(optimizer) == ((2 + 3) * 4 * MiB, 4 * MiB) and not optimizer.state
+
+
+def test_explain_reads_the_traceback_and_leaves_out_ballast():
+    def diagnosis(work):
+        with wif.budget(60 * MiB), pytest.raises(torch.OutOfMemoryError) as caught, wif.sizes_only():
+            work()
+        return wif.explain(caught.value)
+
+    def step():
+        model = nn.Linear(2048, 2048, device="cuda")
+        model(torch.ones(1, 2048, device="cuda")).sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+
+    labels = torch.zeros(1024, dtype=torch.long, device="cuda")
+    assert "optimizer's step" in diagnosis(step).summary
+    assert "moving the weights" in diagnosis(lambda: nn.Linear(4096, 4096).cuda()).summary
+    assert (
+        "in the loss"
+        in diagnosis(lambda: F.cross_entropy(mib(40).view(torch.float32).view(1024, -1), labels)).summary
+    )
+    assert "traceback" not in diagnosis(lambda: F.cross_entropy(mib(80), labels)).summary
+    gc.collect()
+    mib(500)
+    survivor = mib(20)
+    found = diagnosis(lambda: mib(100))
+    assert found.cause == "cap" and found.ballast_bytes >= 480 * MiB
+    assert found.allocated_bytes == pytest.approx(torch.cuda.memory_allocated(), abs=0.01 * GiB)
+    del survivor
+
+
+def test_a_search_with_no_budget_stops_at_free_memory(monkeypatch):
+    """On Windows the driver grants more than is free, as it seems to here."""
+    total_bytes = torch.cuda.mem_get_info()[1]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (200 * MiB, total_bytes))
+    assert wif.largest_fit(lambda n: mib(20 * n)).largest == 10
+    assert torch.cuda.get_per_process_memory_fraction() == 1.0
+
+
+@pytest.mark.parametrize(
+    ("size", "advice"),
+    [
+        ("9GiB", r'only 8.00 GiB in all.*setup\("t4"\)'),
+        ("8GiB", r'other programs use.*setup\("t4"\)'),
+        ("20GiB", r'setup\("t4", memory="22GiB"\)'),
+        ("7100MiB", "delete the tensors"),
+    ],
+)
+def test_a_budget_that_cannot_be_given_says_what_would_help(monkeypatch, size, advice):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (7000 * MiB, 8 * GiB))
+    held = mib(200)
+    with pytest.raises(WillItFitError, match=advice), wif.budget(size):
+        del held
 
 
 def test_paper_alone_answers_for_any_size_and_leaves_the_model_as_it_was():

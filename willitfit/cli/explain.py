@@ -1,11 +1,11 @@
 """`willitfit explain`: reads an out-of-memory message on stdin and says what it means."""
 
 import argparse
-import codecs
 import dataclasses
 import json
 import sys
 
+from ..errors import WillItFitError
 from ..tools.explain import explain
 from ..tools.oom_messages import MAX_CHARACTERS
 
@@ -15,17 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The message is read from stdin: python train.py 2>&1 | willitfit explain"
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell redirects
-        return data.decode("utf-16", "replace")
-    return data.decode("utf-8", "replace")
-
-
 def run(args: argparse.Namespace) -> int:
+    if sys.stdin is None:
+        raise WillItFitError(
+            "stdin is closed, and the message is read from it: willitfit explain < train.log"
+        )
     if sys.stdin.isatty():
-        print("Paste the message, then press Ctrl-D.", file=sys.stderr)
+        print("Paste the message with its traceback, then press Ctrl-D.", file=sys.stderr)
     data = sys.stdin.buffer.read(MAX_CHARACTERS + 1)
-    # One character for each byte, so that input past the limit is refused and not read in part.
-    diagnosis = explain(data.decode("latin-1") if len(data) > MAX_CHARACTERS else _decode(data))
+    if len(data) > MAX_CHARACTERS:
+        raise WillItFitError(f"that is over {MAX_CHARACTERS:,} bytes: give only the end of the log")
+    diagnosis = explain(data.decode(json.detect_encoding(data), "replace"))  # PowerShell writes UTF-16
     print(json.dumps(dataclasses.asdict(diagnosis), indent=2) if args.json else diagnosis)
     return 0

@@ -1,161 +1,140 @@
-"""Says why an out-of-memory error happened, and what to try, from the figures in its message."""
+"""Says why an out-of-memory error happened, and what to try, from its figures and its traceback."""
 
+import sys
+import traceback
 from dataclasses import dataclass, field
 
 from ..display.barcharts import Bar, BarChart
 from ..display.panel import Note, Panel, Part, View
+from ..errors import WillItFitError
 from ..measuring.call_counts import helper
-from ..units import GiB, MiB, format_bytes
-from .oom_messages import Message, read_message
+from ..units import format_bytes
+from . import oom_clues
+from .oom_clues import Clue, first_match
+from .oom_disguises import DISGUISES, LOOKALIKES
+from .oom_figures import Finding, is_fragmented, judge, outside_bytes
+from .oom_messages import Found, Message, find_message, squeeze
 
-# Some memory is always stranded in the cache. Below this share of the card, winning it back buys little.
-NOTABLE_SHARE = 0.1
-LARGEST_CONTEXT_BYTES = int(1.5 * GiB)  # contexts reached 1.3 GiB before CUDA loaded kernels lazily
-SEGMENT_SLACK_BYTES = 20 * MiB  # a request can need a new segment this much larger than itself
+__all__ = ["Diagnosis", "explain", "is_fragmented"]
 
-_SHRINK = [
-    "Lower the batch size, and accumulate gradients to keep the same step.",
-    "Then try autocast, activation checkpointing, or an optimizer with less state.",
-    "If earlier steps fitted, look for a leak: stored losses or outputs, or validation without no_grad.",
-]
-_SHAPES = "Check the shapes on the last line of the traceback: a broadcast may have made a huge result."
-_LOOK = "Run nvidia-smi to see who else is on the card: often it is an old notebook kernel."
-_EXPAND = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before Python starts."
+TAIL_CHARACTERS = 50_000  # an error with no figures is looked for only at the end of a log
+SHOWN_ADVICE = 4
 
 
 @dataclass(repr=False)
 class Diagnosis(Message, View):
     """A message's figures, and what they mean."""
 
-    cause: str = "unknown"  #: "too big", "fragmented", "another process", "cap", "host" or "unknown"
+    #: "too big", "fragmented", "another process", "cap", "host" or "unknown"; more rarely "outside PyTorch"
+    #: (but in this process), "allocation limit" (on one request) or "bad index" (no lack of memory at all)
+    cause: str = "unknown"
     summary: str = ""
     advice: list[str] = field(default_factory=list)  #: what to try, best first
+    fragmented: bool = False  #: whether the figures meet the rule for fragmentation, whatever the cause
+    section: str = ""  #: the heading of the book's section to read
+    link: str = ""  #: its address within the book
+    ballast_bytes: int = 0  #: free blocks that `budget()` or `measure()` had filled; in no other figure
 
     def panel(self) -> Panel:
         parts: list[Part] = [Note(self.summary)]
         if self.total_bytes and self.allocated_bytes is not None:
-            pieces = [
-                ("allocated", self.allocated_bytes),
-                ("cached", self.cached_bytes or 0),
-                ("other", _outside_bytes(self)),
-                ("refused", self.requested_bytes or 0),
-            ]
-            limit = (self.allowed_bytes, "the cap") if self.cause == "cap" else (self.total_bytes, "the card")
-            parts.append(BarChart([Bar("wanted", list(pieces))], *limit))
+            capped = self.cause == "cap"
+            pieces = {
+                "allocated": self.allocated_bytes,
+                "cached": (self.cached_bytes or 0) + self.ballast_bytes,
+                "other": 0 if capped else max(0, outside_bytes(self) - self.ballast_bytes),
+                "refused": self.requested_bytes or 0,
+            }
+            limit = (self.allowed_bytes, "the cap") if capped else (self.total_bytes, "the GPU")
+            parts.append(BarChart([Bar("needed", list(pieces.items()))], *limit))
         parts += [Note(f"{number}. {advice}") for number, advice in enumerate(self.advice, 1)]
+        parts.append(Note(f"Read “{self.section}”: {self.link}"))
         return Panel(f"Cause: {self.cause}", parts, "Figures from the message")
 
 
-def _outside_bytes(message: Message) -> int:
-    """What is in use on the card, but not by this process's allocator."""
-    total, free = message.total_bytes or 0, message.free_bytes
-    if free is None or free > total or message.allocated_bytes is None:
+def _ballast_in(message: Message) -> int:
+    """Our own ballast, if this message is about this process's last refusal and counts it as allocated."""
+    if "torch" not in sys.modules or not sys.modules["torch"].cuda.is_initialized():
         return 0
-    return max(0, total - free - message.allocated_bytes - (message.cached_bytes or 0))
+    from ..measuring import counters
+
+    for refusal in counters.since_start().refusals:
+        if format_bytes(refusal.allocated_bytes + refusal.ballast_bytes) == format_bytes(
+            message.allocated_bytes or 0
+        ):
+            return min(refusal.ballast_bytes, message.allocated_bytes or 0)
+    return 0
 
 
-def _strangers_bytes(message: Message) -> int:
-    """The same, if it is more than a CUDA context explains; otherwise 0."""
-    outside, total = _outside_bytes(message), message.total_bytes or 0
-    others = total - (message.free_bytes or 0) - (message.process_bytes or total)
-    notable = NOTABLE_SHARE * total
-    large = others > notable or outside > max(notable, min(LARGEST_CONTEXT_BYTES, total / 2))
-    return outside if large else 0
+def _with_place(finding: Finding, place: Clue | None) -> Finding:
+    """The traceback says what was being done. Only the figures can say that something else is to blame."""
+    if place is None or finding.cause not in ("too big", "fragmented", "cap", "unknown"):
+        return finding
+    if finding.cause == "fragmented" and place.decisive:
+        summary = f"{place.summary} The cache is fragmented too."
+        return Finding("too big", summary, [*place.advice, finding.advice[0]], place.section, True)
+    finding.summary += f" {place.summary}"
+    if finding.cause == "too big":
+        finding.advice, finding.section = list(place.advice), place.section
+    elif finding.cause == "unknown":
+        # A smaller batch is only the guess for when nothing is known.
+        rest = [each for each in finding.advice if each != oom_clues.SMALLER_BATCH]
+        finding.advice, finding.section = [*place.advice, *rest], place.section
+    else:
+        finding.advice = [*finding.advice[: 1 + finding.fragmented], *place.advice]
+    return finding
 
 
-def _too_big(message: Message, requested: int, total: int, allocated: int) -> tuple[str, list[str]]:
-    asked, card = format_bytes(requested), format_bytes(total)
-    if requested > total:
-        return f"One tensor of {asked} was asked for, and the whole card has {card}.", [
-            _SHAPES,
-            "If the size is meant, do that operation in chunks, or with a smaller batch.",
-        ]
-    summary = f"Tensors already took {format_bytes(allocated)} of {card}, and {asked} more did not fit."
-    if requested < NOTABLE_SHARE * total:
-        summary += " That request is only the last straw: the work may need far more."
-    advice = list(_SHRINK)
-    if (message.pool_bytes or 0) > allocated / 2:
-        pools = format_bytes(message.pool_bytes or 0)
-        advice.insert(0, f"CUDA graphs hold {pools}: capture fewer shapes, or turn them off.")
-    return summary, advice
-
-
-def _diagnose(message: Message) -> tuple[str, str, list[str]]:
-    requested, total, allocated = message.requested_bytes, message.total_bytes, message.allocated_bytes
-    if message.backend == "host":
-        summary = "The computer's own RAM ran out, not the GPU's."
-        return (
-            "host",
-            summary,
-            ["Load the data in pieces, use fewer DataLoader workers, or check the shapes."],
-        )
-    if requested is not None and not total and requested >= 2**60:
-        return "too big", "One tensor of more than an exabyte was asked for.", [_SHAPES]
-    if requested is None or not total or (allocated is None and requested <= total):
-        summary = (
-            "Memory ran out, but the message has too few figures to say why. One with none comes from an "
-            "old PyTorch, or from CUDA itself, which could not make its context or a library's workspace."
-        )
-        return "unknown", summary, [_LOOK, *_SHRINK[:1]]
-
-    allocated, cached, allowed = allocated or 0, message.cached_bytes or 0, message.allowed_bytes
-    free = message.free_bytes if message.free_bytes is not None and message.free_bytes <= total else 0
-    strangers, asked = _strangers_bytes(message), format_bytes(requested)
-    stranded = f"{format_bytes(cached)} is reserved but in no tensor"
-    if allocated + requested > total:
-        return "too big", *_too_big(message, requested, total, allocated)
-    if (
-        allowed
-        and allocated + cached + requested + SEGMENT_SLACK_BYTES > allowed
-        and requested <= free + cached
-    ):
-        summary = (
-            f"This process may reserve only {format_bytes(allowed)}, and {asked} more would pass that. "
-            f"The card itself has {format_bytes(free)} free."
-        )
-        advice = ["Raise the cap (set_per_process_memory_fraction), if it is yours to raise.", *_SHRINK[:2]]
-        if allocated + requested <= allowed and cached > NOTABLE_SHARE * allowed:
-            summary += f" The cache is fragmented too: {stranded}."
-            advice.insert(1, _EXPAND)
-        return "cap", summary, advice
-    refused_with_room = free >= requested + SEGMENT_SLACK_BYTES
-    if (
-        cached > max(NOTABLE_SHARE * total, strangers)
-        and requested <= cached + free
-        and not refused_with_room
-    ):
-        summary = f"There is room in total: {stranded}. But no single piece of it is as large as {asked}."
-        return "fragmented", summary, [_EXPAND, "Run the largest batch first, or keep shapes the same."]
-    odd = f" The driver refused {asked} though it reported {format_bytes(free)} free." * refused_with_room
-    if strangers and requested <= free + strangers:
-        summary = f"{format_bytes(strangers)} of the card is in use, but not by this PyTorch.{odd}"
-        if (message.process_bytes or 0) - allocated - cached > strangers / 2 and (
-            message.process_bytes or 0
-        ) <= total:
-            advice = [
-                "Most of that is in this very process: look for TensorFlow, JAX or CuPy beside PyTorch."
-            ]
-            return "another process", summary, advice
-        return (
-            "another process",
-            summary,
-            [_LOOK, "Or choose an idle card with CUDA_VISIBLE_DEVICES.", _SHRINK[0]],
-        )
-    if refused_with_room:
-        advice = [
-            _LOOK,
-            "On Windows and WSL, check the host's RAM and page file: they back the GPU's memory.",
-        ]
-        return "unknown", odd.strip(), advice
-    return "too big", *_too_big(message, requested, total, allocated)
+def _clue_without_figures(found: Found | None, squeezed: str) -> Clue | None:
+    if found and (found.message.requested_bytes or found.message.total_bytes):
+        return None
+    tail = squeezed[-TAIL_CHARACTERS:]
+    if found is None:
+        return first_match(DISGUISES, tail)
+    # The GPU did report a lack of memory, so a process that was killed afterwards says nothing.
+    on_gpu = [clue for clue in DISGUISES if clue.backend != "host"]
+    return first_match(oom_clues.PLACES_WITHOUT_FIGURES, found.traceback) or first_match(on_gpu, tail)
 
 
 @helper
 def explain(error: str | BaseException) -> Diagnosis:
     """Diagnose an out-of-memory error, or any text that has one in it, such as a traceback or a log.
 
-    Raises `WillItFitError` if there is none.
+    Give the traceback too: it says what asked for the memory. Errors that can hide a lack of memory, such
+    as cuDNN finding no algorithm, are recognised. Where the text does not show the cause, the cause is
+    "unknown". Raises `WillItFitError` if there is no such error in it.
     """
-    message = read_message(str(error))
-    cause, summary, advice = _diagnose(message)
-    return Diagnosis(**vars(message), cause=cause, summary=summary, advice=advice)
+    squeezed = squeeze(
+        "".join(traceback.format_exception(error)) if isinstance(error, BaseException) else str(error)
+    )
+    found, ballast_bytes = find_message(squeezed), 0
+    if clue := _clue_without_figures(found, squeezed):
+        message, finding = (
+            Message(clue.backend),
+            Finding(clue.cause, clue.summary, list(clue.advice), clue.section),
+        )
+    elif found:
+        message = found.message
+        if message.allocated_bytes:
+            ballast_bytes = _ballast_in(message)
+            message.allocated_bytes -= ballast_bytes
+        place = first_match(oom_clues.PLACES, found.traceback)
+        finding = _with_place(judge(message, found.words, ballast_bytes), place)
+    else:
+        lookalike = first_match(LOOKALIKES, squeezed[-TAIL_CHARACTERS:])
+        reason = (
+            lookalike.summary
+            if lookalike
+            else "expected text such as 'CUDA out of memory. Tried to allocate'"
+        )
+        raise WillItFitError(f"not an OOM message: {reason}")
+    return Diagnosis(
+        **vars(message),
+        cause=finding.cause,
+        summary=finding.summary,
+        advice=finding.advice[:SHOWN_ADVICE],
+        fragmented=finding.fragmented,
+        section=finding.section.heading,
+        link=finding.section.link,
+        ballast_bytes=ballast_bytes,
+    )

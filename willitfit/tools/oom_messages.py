@@ -4,39 +4,49 @@ import re
 from dataclasses import dataclass
 
 from ..errors import WillItFitError
+from ..measuring.tracebacks import LIBRARY_OUT_OF_MEMORY
 
 MAX_CHARACTERS = 20_000_000
 _SPAN = 2000  # one message is never longer, even with a line for each of eight processes
+_TRACEBACK_SPAN = 20_000
 
 # All patterns read text in lower case with the white space taken out, so that no re-wrapping matters.
 _SIZE = r"(\d{1,20}(?:\.\d{1,20})?)([kmgtpe]i?b|bytes?)"
+_TRACEBACK = "traceback(mostrecentcall"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What a log, a launcher, pytest, a quotation or a box puts at the start of each line.
 _MARGIN = re.compile(
-    r"^(?:[ \t>#|│]|E |\[[^\]\n]{1,60}\]:?|\(\w+ pid=\d+\)|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?)+", re.M
+    r"^(?:[ \t>#|│]|E |\[[^\]\n]{1,60}\]:?|\([\w =]{1,40} pid=\d+[^)\n]{0,40}\)|\d{1,4}: "
+    r"|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?|(?:ERROR|WARNING) \d\d-\d\d [\d:]+)+",
+    re.M,
 )
+_LIBRARY = LIBRARY_OUT_OF_MEMORY.pattern.replace(" ", "").lower()
 _START = re.compile(
-    r"(?P<backend>cuda|hip|xpu|mps)(?:backend|error:|runtimeerror\(2\):)?_?outofmemory(?!error)"
-    r"|(?P<library>cuda_error_out_of_memory|cudaerrormemoryallocation|cu(?:blas|dnn)_status_alloc_failed)"
+    # Not the name of the class, and not a line of code that looks for these words.
+    r"(?P<backend>cuda|hip|xpu|mps)(?:backend|error:|runtimeerror\(2\):)?_?outofmemory(?!error|\.?[\"']in)"
+    r"|(?P<asynchronous>outofmemoryerror:allocationondevice|allocationondevice(?:\d+wouldexceed|thiserror|$))"
+    r"|(?P<block>cannotallocatememoryblockwithsizelargerthan4gb)"
+    rf"|(?P<library>{_LIBRARY}|erroroutofmemoryatline)"
     r"|(?P<host>defaultcpuallocator:(?:can'?tallocatememory|notenoughmemory))"
 )
 _FIGURES = {
-    "requested_bytes": [f"triedtoallocate(?:morethan)?{_SIZE}"],
+    "requested_bytes": [f"triedtoallocate(?:morethan)?{_SIZE}", f"requested(?:size)?:{_SIZE}"],
     "total_bytes": [
         f"totalcapaci?tyof{_SIZE}",
         f"{_SIZE}totalcapacity",
         f"maxallowed:{_SIZE}",
         f"devicelimit:{_SIZE}",
     ],
-    "free_bytes": [f"{_SIZE}(?:is)?free", rf"free\(accordingtocuda\):{_SIZE}"],
+    "free_bytes": [rf"free\(accordingtocuda\):{_SIZE}", rf"{_SIZE}(?:is)?free(?!\()"],
     "allocated_bytes": [
         f"{_SIZE}(?:isallocatedbypytorch|alreadyallocated)",
         f"(?:mps|currently)allocated:{_SIZE}",
     ],
     "cached_bytes": [f"{_SIZE}(?:isreservedbypytorchbutunallocated|cached)"],
-    "allowed_bytes": [f"{_SIZE}allowed"],
+    "allowed_bytes": [f"{_SIZE}allowed", rf"memoryfraction\):{_SIZE}"],
     "process_bytes": [f"thisprocesshas{_SIZE}"],
     "pool_bytes": [f"{_SIZE}allocatedinprivatepools"],
+    "driver_bytes": [f"otherallocations:{_SIZE}"],
 }
 
 
@@ -53,6 +63,25 @@ class Message:
     allowed_bytes: int | None = None  #: the cap on this process
     process_bytes: int | None = None  #: all that this process uses, the context included
     pool_bytes: int | None = None  #: allocated in the private pools of CUDA graphs
+    driver_bytes: int | None = None  #: on MPS, held for this process outside PyTorch's tensors
+
+
+@dataclass
+class Found:
+    """A message, with the text that belongs to it."""
+
+    message: Message
+    words: str  # the message itself
+    traceback: str  # what came before it
+
+
+def squeeze(text: str) -> str:
+    """Lower case, with no colour, margin or white space."""
+    if len(text) > MAX_CHARACTERS:
+        raise WillItFitError(f"that is over {MAX_CHARACTERS:,} characters: give only the end of the log")
+    text = _COLOUR.sub("", text)
+    text = text.replace("\\n", "\n").replace('\\"', '"')  # as a log in JSON escapes them
+    return re.sub(r"[\s│\u200b\ufeff]+", "", _MARGIN.sub("", text.replace("\r", "\n"))).lower()
 
 
 def _size(patterns: list[str], text: str) -> int | None:
@@ -64,44 +93,38 @@ def _size(patterns: list[str], text: str) -> int | None:
 
 
 def _read_one(start: re.Match[str], text: str) -> Message:
-    message = Message("host" if start["host"] else start["backend"] or "cuda")
+    message = Message("host" if start["host"] else "xpu" if start["block"] else start["backend"] or "cuda")
     for name, patterns in _FIGURES.items():
         setattr(message, name, _size(patterns, text))
-    if message.requested_bytes is None:  # the cudaMallocAsync allocator has a wording of its own
-        message.requested_bytes = _size([f"requested:{_SIZE}"], text)
     reserved_bytes = _size([f"{_SIZE}reservedintotal"], text)
     if reserved_bytes is not None and message.allocated_bytes is not None:
         message.cached_bytes = max(0, reserved_bytes - message.allocated_bytes)
+    if (message.allowed_bytes or 0) >= 2**63:  # cudaMallocAsync's way to say that there is no cap
+        message.allowed_bytes = None
     return message
 
 
-def read_message(text: str) -> Message:
-    """Find the last message with figures in `text`, or else the last one without."""
-    if len(text) > MAX_CHARACTERS:
-        raise WillItFitError(f"that is over {MAX_CHARACTERS:,} characters: give only the end of the log")
-    text = _COLOUR.sub("", text).replace("\\n", "\n").replace("\r", "\n")
-    squeezed = re.sub(r"[\s│\u200b\ufeff]+", "", _MARGIN.sub("", text)).lower()
-    squeezed = (
-        squeezed.replace("allocationondevice", "cudaoutofmemory")
-        if "wouldexceedallowed" in squeezed
-        else squeezed
-    )
+def find_message(squeezed: str) -> Found | None:
+    """The last message with figures, or else the last one without."""
     starts = list(_START.finditer(squeezed))[-100:]
     # A message whose first words were not copied still has its figures.
-    if not starts and re.search(f"triedtoallocate{_SIZE}.{{0,12}}gpu", squeezed):
-        squeezed = "cudaoutofmemory" + squeezed[squeezed.rindex("triedtoallocate") :]
-        starts = list(_START.finditer(squeezed))[:1]
-    if not starts:
-        raise WillItFitError(
-            "not an OOM message: expected text such as 'CUDA out of memory. Tried to allocate'"
-        )
-    stops = [start.start() for start in starts[1:]] + [len(squeezed)]
-    messages = [
-        _read_one(start, squeezed[start.end() : min(stop, start.end() + _SPAN)])
-        for start, stop in zip(starts, stops, strict=True)
-    ]
+    if not starts and (
+        headless := list(re.finditer(f"triedtoallocate{_SIZE}.{{0,12}}gpu", squeezed))
+        or list(re.finditer(r"gpu\d+hasatotalcapaci?tyof", squeezed))
+    ):
+        at = headless[-1].start()
+        return find_message(f"{squeezed[:at]}cudaoutofmemory{squeezed[at:]}")
+    found: list[tuple[int, Found]] = []
+    for number, start in enumerate(starts):
+        stop = starts[number + 1].start() if number + 1 < len(starts) else len(squeezed)
+        words = squeezed[start.start() : min(stop, start.end() + _SPAN)].partition(_TRACEBACK)[0]
+        # Back to the traceback's first line, or to the last message with figures.
+        earlier = max([0, *(at for at, each in found if each.message.requested_bytes)])
+        before = squeezed[max(earlier, start.start() - _TRACEBACK_SPAN) : start.start()]
+        found.append((start.end(), Found(_read_one(start, words), words, before.rpartition(_TRACEBACK)[2])))
     # A traceback may end in a summary that cuts the message short, so the fullest one wins.
     return max(
-        reversed(messages),
-        key=lambda each: (each.requested_bytes is not None, each.allocated_bytes is not None),
+        (each for _, each in reversed(found)),
+        key=lambda each: (each.message.requested_bytes is not None, each.message.allocated_bytes is not None),
+        default=None,
     )
