@@ -74,7 +74,7 @@ def test_a_misspelt_name_gets_the_nearest(name, nearest):
     [
         FILE,
         "\ufeff# mine\r\n\r\n" + FILE.replace("\n", "\r\n"),
-        "[a4000]\n" + FILE,
+        "[a4000]\n" + FILE.replace("RTX ", "RTX\xa0"),
         FILE.replace('"8.6"', "8.6").replace("48", '"48"').replace("name", "Name"),
         FILE.replace('"8.6"', "[8, 6]").replace('"15 GiB"', str(15 * GiB)).replace("sm_count", "sm-count"),
     ],
@@ -103,7 +103,7 @@ def test_a_card_file_in_json_and_one_that_amends_a_known_card(tmp_path):
         (FILE.replace("48", "0"), "sm_count is wrong"),
         (FILE.replace("48", "true"), "sm_count is wrong"),
         (FILE.replace('"8.6"', "86"), "compute_capability is wrong"),
-        (FILE.replace("RTX", "R\\nTX"), "name is wrong"),
+        (FILE.replace("RTX", "R" * 60), "name is wrong"),
         (FILE + "Memory = 1", "one field twice"),
         (f"[a]\n{FILE}[b]\n{FILE}", "describes 2 cards"),
         ('like = "rtx4900"', "Did you mean rtx4090"),

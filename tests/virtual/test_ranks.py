@@ -153,16 +153,17 @@ def test_state_that_other_ranks_hold_is_not_saved(on_unused_card, tmp_path):
         model(torch.ones(8).cuda()).sum().backward()
         optimizer.step()
         zero = optim.ZeroRedundancyOptimizer(nn.Linear(8, 8).cuda().parameters(), torch.optim.Adam)
-        for collect in (lambda: model.optim_state_dict(model, optimizer), zero.consolidate_state_dict):
-            try:
-                collect()
-            except willitfit.WillItFitError as error:
-                print(error)
+        print(model.optim_state_dict(model, optimizer)["state"], willitfit.virtual.state.notes[-1])
+        try:
+            zero.consolidate_state_dict()
+        except willitfit.WillItFitError as error:
+            print(error)
         """,
         ranks=2,
     )
     assert printed.startswith("[] A distributed checkpoint was not written")
-    assert printed.count("only rank 0 runs: stop before it saves") == 2
+    assert "{} FSDP's optimizer state was left empty" in printed
+    assert "only rank 0 runs: stop before it saves" in printed
 
 
 def test_more_ranks_than_a_machine_has_cards(on_unused_card):

@@ -67,9 +67,10 @@ def card_fields(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _name(value: object) -> str:
-    if not (isinstance(value, str) and value.strip() and value.isprintable() and len(value.encode()) < 64):
-        raise WillItFitError("give one line of text, of at most 63 bytes")
-    return value.strip()
+    name = " ".join(value.split()) if isinstance(value, str) else ""
+    if not (name and name.isprintable() and len(name.encode()) < 64):
+        raise WillItFitError("give printable text, of at most 63 bytes")
+    return name
 
 
 def _capability(value: object) -> tuple[int, int]:

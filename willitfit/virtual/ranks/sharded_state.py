@@ -16,16 +16,25 @@ from . import launch, torch_private
 
 Function = Callable[..., Any]
 _NOT_WRITTEN = "A distributed checkpoint was not written, because only rank 0 ran and it has one shard."
+_NOT_GATHERED = (
+    "FSDP's optimizer state was left empty, because only rank 0 ran. "
+    "Gathering it takes more VRAM on real GPUs, and that is not measured."
+)
 
 
 def watch_for_saving() -> None:
     after_import(torch_private.SAVER, lambda: torch_private.wrap_saver(_writing_nothing))
-    after_import(torch_private.FSDP_STATES, lambda: torch_private.wrap_fsdp_gathering(_explained))
-    after_import("torch.distributed.optim", _explain_zero)
+    after_import(torch_private.FSDP_STATES, lambda: torch_private.wrap_fsdp_gathering(_empty_if_incomplete))
+    after_import("torch.distributed.optim", _refuse_to_consolidate)
 
 
 def _is_alone() -> bool:
     return (launch.ranks or 1) > 1 and torch.distributed.is_initialized()
+
+
+def _tell(sentence: str) -> None:
+    state.note(sentence)
+    warnings.warn(sentence, SkippedValuesWarning, stacklevel=3)
 
 
 def _writing_nothing(save: Function) -> Function:
@@ -37,31 +46,40 @@ def _writing_nothing(save: Function) -> Function:
             return save(state_dict, storage_writer, *args, **kwargs)
         if isinstance(folder := getattr(storage_writer, "path", None), Path):
             folder.mkdir(parents=True, exist_ok=True)  # programs put files of their own beside the shards
-        state.note(_NOT_WRITTEN)
-        warnings.warn(_NOT_WRITTEN, SkippedValuesWarning, stacklevel=2)
+        _tell(_NOT_WRITTEN)
         return torch.distributed.checkpoint.Metadata({})
 
     return save_state_dict
 
 
-def _explain_zero() -> None:
-    zero = sys.modules["torch.distributed.optim"].ZeroRedundancyOptimizer
-    zero.consolidate_state_dict = _explained(zero.consolidate_state_dict)
-
-
-def _explained(gather: Function) -> Function:
-    """PyTorch finds the state incomplete, and says so in terms that suggest a fault in the program."""
+def _empty_if_incomplete(gather: Function) -> Function:
+    """With `use_orig_params`, no rank seems to hold the parameters that lie outside the first shard."""
 
     @functools.wraps(gather)
     def gather_state(*args: Any, **kwargs: Any) -> Any:
         try:
             return gather(*args, **kwargs)
-        except (RuntimeError, EOFError, AssertionError) as error:
+        except (RuntimeError, AssertionError) as error:
             if isinstance(error, torch.OutOfMemoryError) or not _is_alone():
                 raise
+        _tell(_NOT_GATHERED)
+        return {"state": {}, "param_groups": []}
+
+    return gather_state
+
+
+def _refuse_to_consolidate() -> None:
+    """Each rank would broadcast its state, and PyTorch would try to unpickle what never came."""
+    zero = sys.modules["torch.distributed.optim"].ZeroRedundancyOptimizer
+    consolidate = zero.consolidate_state_dict
+
+    @functools.wraps(consolidate)
+    def consolidate_state_dict(*args: Any, **kwargs: Any) -> None:
+        if _is_alone():
             raise WillItFitError(
                 "this program collects the optimizer's state from all ranks, and only rank 0 runs: "
                 "stop before it saves, as `willitfit run --steps 2` does"
-            ) from error
+            )
+        consolidate(*args, **kwargs)
 
-    return gather_state
+    zero.consolidate_state_dict = consolidate_state_dict
