@@ -1,4 +1,4 @@
-"""The error that the course raises for a problem its user can mend."""
+"""The error that the course raises for a problem its user can fix."""
 
 
 class WillItFitError(Exception):

@@ -3,17 +3,39 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from html import escape
 from numbers import Real
 from typing import Any
 
 from ..errors import WillItFitError
 from ..units import format_bytes
+from .markup import render
 from .panel import Panel, source_label
 from .style import COLORS, colors_for
-from .tables import Table, swatch
+from .tables import Table
 
 TEXT_WIDTH = 24
+
+_CHART = """
+<div role="img" aria-label="{{ alt }}">
+  {% for bar in bars %}
+    <div class="wif-label"><span>{{ bar.label }}</span><span>{{ bar.caption }}</span></div>
+    <div class="wif-bar">
+      {% for name, size in bar.pieces if size %}
+        <i style="width:{{ (size / scale) | percent }};background:{{ colors[name] }}"{{ " " }}
+          title="{{ name }} {{ size | bytes }}"></i>
+      {% endfor %}
+      {% if limit_bytes %}<b style="left:{{ (limit_bytes / scale) | percent }}"></b>{% endif %}
+    </div>
+  {% endfor %}
+  <div class="wif-legend">
+    {% for name in legend %}<span>
+      <span class="wif-key" style="background:{{ colors[name] }}"></span>
+      {{ name }}{% if bars | length == 1 %} {{ bars[0].size_of(name) | bytes }}{% endif %}
+    </span>{% endfor %}
+    {% if limit_bytes %}<span>┆ {{ limit }}</span>{% endif %}
+  </div>
+</div>
+"""
 
 
 @dataclass
@@ -64,31 +86,21 @@ class BarChart:
         names, sentences = self._legend_names(), []
         for bar in self.bars:
             parts = [f"{name} {format_bytes(bar.size_of(name))}" for name in names if bar.size_of(name)]
-            sentences.append(f"{bar.label}: {bar.caption}" + f" ({', '.join(parts)})" * (len(names) > 1))
+            split = f" ({', '.join(parts)})" if len(names) > 1 else ""
+            sentences.append(f"{bar.label}: {bar.caption}{split}")
         return ". ".join(filter(None, ["Bar chart", *sentences, self._limit()])) + "."
 
     def html(self) -> str:
-        colors, scale_bytes = colors_for(self._names()), self._scale_bytes()
-        line = f'<b style="left:{self.limit_bytes / scale_bytes:.3%}"></b>' if self.limit_bytes else ""
-        rows = []
-        for bar in self.bars:
-            pieces = "".join(
-                f'<i style="width:{size / scale_bytes:.3%};background:{colors[name]}" '
-                f'title="{escape(name)} {format_bytes(size)}"></i>'
-                for name, size in bar.pieces
-                if size
-            )
-            label = f"<span>{escape(bar.label)}</span><span>{escape(bar.caption)}</span>"
-            rows.append(f'<div class="wif-label">{label}</div><div class="wif-bar">{pieces}{line}</div>')
-        keys = []
-        for name in self._legend_names():
-            size = f" {format_bytes(self.bars[0].size_of(name))}" if len(self.bars) == 1 else ""
-            keys.append(f"<span>{swatch(colors[name])}{escape(name)}{size}</span>")
-        if self.limit_bytes:
-            keys.append(f"<span>┆ {escape(self._limit())}</span>")
-        legend = f'<div class="wif-legend">{"".join(keys)}</div>'
-        alt = escape(self.alt or self._in_words())
-        return f'<div role="img" aria-label="{alt}">{"".join(rows)}{legend}</div>'
+        return render(
+            _CHART,
+            alt=self.alt or self._in_words(),
+            bars=self.bars,
+            colors=colors_for(self._names()),
+            legend=self._legend_names(),
+            scale=self._scale_bytes(),
+            limit_bytes=self.limit_bytes,
+            limit=self._limit(),
+        )
 
     def text(self) -> str:
         names, scale_bytes = self._legend_names(), self._scale_bytes()

@@ -3,10 +3,20 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any, Protocol
 
+from .markup import render
 from .style import CSS
+
+# The two classes after "wif" stop MathJax from reading a $ in someone's code as mathematics.
+_PANEL = """
+<style>{{ css | safe }}</style>
+<figure class="wif tex2jax_ignore mathjax_ignore">
+  {% if panel.title %}<div class="wif-title">{{ panel.title }}</div>{% endif %}
+  {% for part in panel.parts %}{{ part.html() | safe }}{% endfor %}
+  {% if panel.source %}<div class="wif-source">{{ panel.source }}</div>{% endif %}
+</figure>
+"""
 
 
 class Part(Protocol):
@@ -24,7 +34,7 @@ class Note:
     words: str
 
     def html(self) -> str:
-        return f'<div class="wif-note">{escape(self.words)}</div>'
+        return render('<div class="wif-note">{{ words }}</div>', words=self.words)
 
     def text(self) -> str:
         return self.words
@@ -55,13 +65,7 @@ class View:
 
     def html(self) -> str:
         """A fragment of HTML that needs nothing else: no script, no font, no other file."""
-        panel = self.panel()
-        title = f'<div class="wif-title">{escape(panel.title)}</div>' if panel.title else ""
-        body = "".join(part.html() for part in panel.parts)
-        source = f'<div class="wif-source">{escape(panel.source)}</div>' if panel.source else ""
-        # The two classes after "wif" stop MathJax from reading a $ in someone's code as mathematics.
-        classes = "wif tex2jax_ignore mathjax_ignore"
-        return f'<style>{CSS}</style><figure class="{classes}">{title}{body}{source}</figure>'
+        return render(_PANEL, css=CSS, panel=self.panel())
 
     def show(self) -> None:
         """Display this in a notebook, or print it."""

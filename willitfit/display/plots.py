@@ -7,7 +7,6 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from matplotlib.figure import Figure
 
 from ..errors import WillItFitError
 from ..units import GiB, KiB, MiB
+from .markup import render
 from .panel import Panel, source_label
 from .style import DASHES, INK, SERIES
 
@@ -38,6 +38,11 @@ _STYLE: Any = dict.fromkeys(_INKED.split(), INK) | {
     "svg.fonttype": "none",
     "svg.hashsalt": "willitfit",
 }
+_PLOT = """
+<div role="img" aria-label="{{ plot.alt }}">
+  <div class="wif-wide">{{ plot.wide | safe }}</div><div class="wif-narrow">{{ plot.narrow | safe }}</div>
+</div>
+"""
 _drawings = itertools.count()
 
 
@@ -125,8 +130,7 @@ class Plot:
     narrow: str = ""
 
     def html(self) -> str:
-        drawings = f'<div class="wif-wide">{self.wide}</div><div class="wif-narrow">{self.narrow}</div>'
-        return f'<div role="img" aria-label="{escape(self.alt)}">{drawings}</div>'
+        return render(_PLOT, plot=self)
 
     def text(self) -> str:
         return f"[Plot: {self.alt}]"
@@ -142,8 +146,10 @@ def drawing(
         row = list(canvas.subplots(1, panels, squeeze=False)[0])
         yield row
         for axes in row:
-            for axis in [axes.xaxis] * xbytes + [axes.yaxis] * ybytes:
-                _count_bytes(axis)
+            if xbytes:
+                _count_bytes(axes.xaxis)
+            if ybytes:
+                _count_bytes(axes.yaxis)
             _count_in_whole_numbers(axes)
         _arrange(canvas, row, NARROW_INCHES, height)
         plot.narrow = _svg(canvas)

@@ -2,14 +2,30 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from html import escape
 from numbers import Integral, Real
 from typing import Any
 
 from ..errors import WillItFitError
 from ..units import format_bytes
+from .markup import render
 from .panel import Panel, source_label
 from .style import COLORS
+
+_TABLE = """
+<div class="wif-scroll" tabindex="0"><table>
+  <thead><tr>
+    {% for cell, numeric in head %}<th{% if numeric %} class=wif-number{% endif %}>{{ cell }}</th>{% endfor %}
+  </tr></thead>
+  <tbody>
+    {% for row in body %}<tr>
+      {% for cell, numeric in row %}<td{% if numeric %} class=wif-number{% endif %}>
+        {% if cell in colors %}<span class="wif-key" style="background:{{ colors[cell] }}"></span>{% endif %}
+        {{ cell }}
+      </td>{% endfor %}
+    </tr>{% endfor %}
+  </tbody>
+</table></div>
+"""
 
 
 def _is_number(value: Any) -> bool:
@@ -26,10 +42,6 @@ def _cell(column: str, value: Any) -> str:
     if isinstance(value, Integral):
         return f"{int(value):,}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
-
-
-def swatch(color: str) -> str:
-    return f'<span class="wif-key" style="background:{color}"></span>'
 
 
 @dataclass
@@ -59,20 +71,11 @@ class Table:
         return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
 
     def html(self) -> str:
-        if not self.rows:
+        columns = [[(cell, numeric) for cell in cells] for cells, numeric in self._columns()]
+        if not columns:
             return ""
-
-        def tagged(tag: str, cell: str, numeric: bool) -> str:
-            key = swatch(COLORS[cell]) if cell in COLORS and tag == "td" else ""
-            return f"<{tag}{' class=wif-number' * numeric}>{key}{escape(cell)}</{tag}>"
-
-        columns = [
-            [tagged("td" if index else "th", cell, numeric) for index, cell in enumerate(cells)]
-            for cells, numeric in self._columns()
-        ]
-        head, *body = (f"<tr>{''.join(row)}</tr>" for row in zip(*columns, strict=True))
-        inner = f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
-        return f'<div class="wif-scroll" tabindex="0">{inner}</div>'
+        head, *body = zip(*columns, strict=True)
+        return render(_TABLE, head=head, body=body, colors=COLORS)
 
 
 def table(

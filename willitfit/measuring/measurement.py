@@ -18,7 +18,7 @@ class Measurement:
     """What `measure()` found. Sizes are growth over the start of the block, and are set when it ends."""
 
     device: str
-    peak_bytes: int = field(init=False)  #: the most that was allocated at any moment
+    peak_bytes: int = field(init=False)  #: the most that was allocated at any time
     held_bytes: int = field(init=False)  #: still allocated at the end; below 0 if the block freed memory
     peak_reserved_bytes: int = field(init=False)  #: the most that the allocator had taken from the GPU
     refused_bytes: list[int] = field(init=False)  #: the size of each request that ran out of memory

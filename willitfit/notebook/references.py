@@ -39,8 +39,8 @@ def _is(value: Any, kinds: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
-def _barren(value: Any) -> bool:
-    """Whether `value` plainly leads nowhere. It spares a large table of numbers the naming of its rows."""
+def _is_plain_data(value: Any) -> bool:
+    """Whether `value` can refer to no tensor. This saves building a path for each row of a large table."""
     return _is(value, _DEAD_ENDS) or (type(value) is tuple and all(_is(item, _DEAD_ENDS) for item in value))
 
 
@@ -116,13 +116,13 @@ def _steps(value: Any, route: Route) -> Iterator[tuple[Any, Route]]:
         yield (value.__defaults__, value.__kwdefaults__), route.then(" > default argument")
     elif _is(value, dict):
         for key, item in list(dict.items(value)):
-            if not _barren(item):
+            if not _is_plain_data(item):
                 yield item, route.then(f"[{key!r}]" if type(key) in (str, int) else "[…]")
     elif _is(value, list | tuple | deque):
         for index, item in enumerate(
             gc.get_referents(value) if type(value) not in (list, tuple, deque) else value
         ):
-            if not _barren(item):
+            if not _is_plain_data(item):
                 yield item, route.then(f"[{index}]" if type(value) in (list, tuple, deque) else "[…]")
         return
     attributes = None
@@ -133,7 +133,7 @@ def _steps(value: Any, route: Route) -> Iterator[tuple[Any, Route]]:
             yield item, route.then(f".{name}")
     if not _is(value, types.FunctionType | torch.Tensor):
         for item in gc.get_referents(value):
-            if item is not attributes and not _barren(item):
+            if item is not attributes and not _is_plain_data(item):
                 yield item, route
 
 
@@ -147,7 +147,7 @@ def reachable(
     queue = deque([(root, route)])
     while queue:
         value, route = queue.popleft()
-        if id(value) in seen or _barren(value):
+        if id(value) in seen or _is_plain_data(value):
             continue
         seen[id(value)] = value  # kept, so that no other object can take its id
         if _is(value, torch.Tensor):

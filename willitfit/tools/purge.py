@@ -1,4 +1,4 @@
-"""Repacks a model's tensors, so that the allocator can give back the segments that they pinned."""
+"""Repacks a model's tensors, so that the allocator can give back the segments that they kept reserved."""
 
 import gc
 from contextlib import suppress
@@ -18,7 +18,7 @@ from .tensors import address_of, cuda_tensors
 
 @dataclass(repr=False)
 class Purged(View):
-    """The card before and after `purge()`."""
+    """The GPU before and after `purge()`."""
 
     before: Status
     after: Status
@@ -35,17 +35,17 @@ class _Parked:
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self.tensors, self.storage = tensors, tensors[0].untyped_storage()
         self.copy = self.storage.cpu()
-        self.on_card = True
+        self.on_gpu = True
 
     def leave(self) -> None:
-        self.on_card = False
+        self.on_gpu = False
         self.storage.resize_(0)
 
     def come_back(self) -> None:
-        if not self.on_card:
+        if not self.on_gpu:
             self.storage.resize_(self.copy.nbytes())
             self.storage.copy_(self.copy)
-            self.on_card = True
+            self.on_gpu = True
 
     def stay_on_host(self) -> None:
         for tensor in self.tensors:
@@ -54,13 +54,13 @@ class _Parked:
 
 
 def _rescue(parked: list[_Parked]) -> bool:
-    """Give every tensor its values again, and say whether all are on the card."""
+    """Give every tensor its values again, and say whether all are on the GPU."""
     for each in parked:
         with suppress(RuntimeError):
             each.come_back()
-        if not each.on_card:
+        if not each.on_gpu:
             each.stay_on_host()
-    return all(each.on_card for each in parked)
+    return all(each.on_gpu for each in parked)
 
 
 @helper
@@ -96,8 +96,9 @@ def purge(
     except BaseException as error:
         if not _rescue(parked):
             raise WillItFitError(
-                "the card would not take the model back, so part of it is on the host, with nothing lost. "
-                "Make room, then call model.cuda() and optimizer.load_state_dict(optimizer.state_dict())"
+                "the GPU had too little free memory for the model, so part of it is on the host, "
+                "with nothing lost. Free some memory, then call model.cuda() and "
+                "optimizer.load_state_dict(optimizer.state_dict())"
             ) from error
         raise
     return Purged(before, status())

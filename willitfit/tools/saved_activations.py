@@ -31,10 +31,9 @@ class Saved:
     shared: bool  #: whether the storage was counted earlier
 
     def __str__(self) -> str:
-        if self.role != "other":
-            return self.role + " (shared)" * self.shared
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"{dtype} {'×'.join(map(str, self.shape)) or 'scalar'}" + " (shared)" * self.shared
+        name = f"{dtype} {'×'.join(map(str, self.shape)) or 'scalar'}" if self.role == "other" else self.role
+        return f"{name} (shared)" if self.shared else name
 
 
 @dataclass
@@ -53,10 +52,8 @@ class Layer:
         """The tensors in words, leaving out those under a hundredth of the largest."""
         least_bytes = max((saved.size_bytes for saved in self.tensors), default=0) / 100
         counts = Counter(str(saved) for saved in self.tensors if saved.size_bytes >= least_bytes)
-        return (
-            ", ".join(text + f" ({count} of them)" * (count > 1) for text, count in counts.items())
-            or "nothing"
-        )
+        texts = [f"{text} ({count} of them)" if count > 1 else text for text, count in counts.items()]
+        return ", ".join(texts) or "nothing"
 
 
 @dataclass(repr=False)
