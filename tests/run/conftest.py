@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-ENV = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "COLUMNS": "100"}
+PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+ENV = os.environ | {"PYTHONPATH": PATH, "OMP_NUM_THREADS": "1", "COLUMNS": "100"}
 
 
 @dataclass
@@ -36,10 +37,15 @@ def warm_parent():
 
 @pytest.fixture
 def run(request, tmp_path):
-    def run_script(source, *options, arguments=(), fresh=False):
-        """With `fresh`, in a new interpreter, as a user would; otherwise in a fork of a warm one."""
+    def run_script(source, *options, arguments=(), fresh=False, again=False, script="script.py"):
+        """With `fresh`, in a new interpreter, as a user would; otherwise in a fork of a warm one.
+
+        Only with `again` is a script that does not fit followed up, as that imports torch afresh.
+        """
         (tmp_path / "script.py").write_text(textwrap.dedent(source))
-        command = ["run", "--gpu", "t4", "--json", "report.json", *options, "script.py", *arguments]
+        if not (again or {"--largest", "--what-if", "all"} & set(options)):
+            options = ("--once", *options)
+        command = ["run", "--gpu", "t4", "--json", "report.json", *options, script, *arguments]
         if fresh:
             command = [sys.executable, "-m", "willitfit", *command]
             done = subprocess.run(command, cwd=tmp_path, env=ENV, capture_output=True, text=True, timeout=900)

@@ -64,10 +64,29 @@ def test_what_to_try_first(run, source, words):
     assert words in report["advice"][0]
 
 
+def test_the_workspaces_of_a_small_script_are_called_workspaces(run):
+    advice = run(training(width=16)).report["advice"]
+    assert [sentence.partition(":")[0] for sentence in advice] == ["Workspace"]
+
+
+def test_a_kv_cache_is_named_and_inference_mode_is_not_advised_twice(run):
+    source = """
+        import torch
+        layer = torch.nn.Linear(1024, 1024, device="cuda").eval()
+        with torch.no_grad():
+            k_cache = layer(torch.ones(64, 1000, 1024, device="cuda")[:, :1])
+            for _ in range(8):
+                k_cache = torch.cat([k_cache, layer(torch.ones(64, 200, 1024, device="cuda"))], 1)
+    """
+    ran = run(source, "--sizes-only")
+    assert ran.report["advice"][0].startswith("KV cache") and ran.report["lines"][0]["name"] == "KV cache"
+    assert not ran.says("inference_mode")
+
+
 def test_a_model_that_runs_out_while_it_is_built_counts_as_parameters(run):
     report = run(training(width=32768), "--sizes-only").report
     assert report["fits"] is False and report["peak_split_bytes"]["parameters"] == 3 * 4 * 32768**2
-    assert report["advice"][0].startswith("Parameters") and "--memory" in report["advice"][-1]
+    assert report["advice"][0].startswith("Parameters") and report["advice"][0].endswith("(Not tried.)")
 
 
 def test_fragmentation_is_named(run):
@@ -87,12 +106,12 @@ def test_notes_appear_only_when_they_apply(run):
     plain = run(training(width=16))
     assert plain.report["notes"] == []
     convolution = "import torch; torch.nn.Conv2d(1, 1, 3).cuda()(torch.ones(1, 1, 8, 8, device='cuda'))"
-    assert run(convolution).says("cuDNN's scratch memory is not included")
+    planned = run(convolution).report
+    assert planned["notes"] == [] and planned["cudnn"].startswith("9.") and planned["torch"].startswith("2.")
+    benchmark = convolution.replace("; ", "; torch.backends.cudnn.benchmark = True; ")
+    assert run(benchmark).says("the winner is unknown")
     skipped = run(training(width=16), "--sizes-only")
-    assert skipped.says("was skipped") and not skipped.says("cuDNN")
-    assert run("import torch; print(torch.rand(2**28, device='cuda').sum().item())").says(
-        "read skipped values"
-    )
+    assert skipped.says("was skipped") and len(skipped.report["notes"]) == 1
 
 
 def test_the_page_and_the_snapshot(run, tmp_path):
@@ -136,7 +155,7 @@ swin_v2_t vgg11_bn vit_b_16""".split()  # noqa: SIM905
 def test_torchvision_s_classifiers(run, name):
     ran = run(CLASSIFIER, "--sizes-only", "--steps", "2", arguments=[name])
     split = ran.report["peak_split_bytes"]
-    assert ran.report["fits"] and ran.report["steps"] == 2 and ran.says("cuDNN's scratch")
+    assert ran.report["fits"] and ran.report["steps"] == 2
     # A large tensor is charged for the rest of its block, when that rest is 1 MiB or less.
     weights_bytes = pytest.approx(int(ran.stdout), rel=0.05, abs=MiB)
     assert split["parameters"] == weights_bytes and split["optimizer state"] == weights_bytes

@@ -146,6 +146,13 @@ def test_steps_stops_an_endless_loop(run, catching):
     assert ran.report["stopped_early"] and ran.report["steps"] == 3 + (catching == "BaseException")
 
 
+def test_steps_on_the_host_do_not_count(run):
+    on_host = "weight = torch.nn.Parameter(torch.ones(2)); sgd = torch.optim.SGD([weight], lr=0.1)\n"
+    on_host += "for _ in range(5): weight.sum().backward(); sgd.step()\n"
+    report = run(BYTES + "take(512)\n" + on_host + "take(64 * GiB)", "--steps", "2").report
+    assert (report["fits"], report["steps"], report["stopped_early"]) == (False, 0, False)
+
+
 def test_steps_says_when_it_saw_too_little(run):
     assert run(LOOP + "step(); step()", "--steps", "1").says("The second step usually needs more")
     assert run(LOOP + "step()", "--steps", "5").says("ended by itself, after 1 optimizer step")
@@ -180,11 +187,18 @@ def test_a_loader_s_workers_neither_report_nor_raise_doubt(run):
         (["--html", "report.json"], "a file of their own"),
         (["--html", "."], "cannot write"),
         (["missing.py"], "cannot read the script missing.py"),
-        (["lab.ipynb"], "is a notebook"),
+        (["lab.ipynb"], "cannot read the notebook lab.ipynb"),
+        (["-m", "no.such"], "there is no module no.such"),
+        (["--largest"], "needs {} among the script's arguments"),
+        (["--largest", "--what-if"], "one question at a time"),
+        (["--budget", "lots"], "is not a size"),
+        (["--what-if", "--gpu", "v9"], "no virtual GPU called 'v9'"),
+        (["torchrun", "--nproc_per_node=gpu"], "add --ranks N"),
+        (["vllm", "serve"], "vLLM takes a fixed share"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_script_runs(run, options, words):
-    ran = run("print('ran')", *options, fresh=True)
+    ran = run("print('ran')", *options)
     assert (ran.status, ran.stdout, ran.stderr.count("\n")) == (2, "", 1)
     assert ran.says(words)
 
@@ -201,7 +215,7 @@ def test_a_peak_that_comes_after_the_recording_has_ended_is_still_reported(run):
     late_peak = "\nfor _ in range(50): step()\ntorch.empty(2**28, device='cuda')\nwhile"
     ran = run(source.replace("\nwhile", late_peak), "--steps", "60")
     assert ran.report["peak_allocated_bytes"] > GiB > sum(ran.report["peak_split_bytes"].values())
-    assert ran.report["steps"] == 60 and ran.says("Only the first") and ran.says("highest moment recorded")
+    assert ran.report["steps"] == 60 and ran.says("Only the first") and ran.says("highest point recorded")
 
 
 @pytest.mark.slow
@@ -227,3 +241,73 @@ def test_a_real_checkpoint_is_not_lost_to_a_skipped_one(run, tmp_path):
     ran = run(LOOP + "for _ in range(2): step(); torch.save(model.state_dict(), 'model.pt')", "--sizes-only")
     assert [path.read_text() for path in tmp_path.glob("*.kept*")] == ["a week of training"]
     assert ran.status == 0 and ran.says("model.pt.kept")
+
+
+@pytest.mark.parametrize("kind", ["json", "html", "snapshot"])
+def test_only_an_earlier_report_is_overwritten(run, tmp_path, kind):
+    (tmp_path / "config").write_text('{"lr": 0.1}')
+    ran = run("print('ran')", f"--{kind}", "config")
+    assert (ran.status, ran.stdout, (tmp_path / "config").read_text()) == (2, "", '{"lr": 0.1}')
+    assert ran.says("not an earlier report")
+    assert [run(BYTES + "take(512)", f"--{kind}", "twice").status for _ in range(2)] == [0, 0]
+
+
+def test_a_module_runs_as_python_runs_it(run, tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__init__.py").write_text("SIZE = 2**20")
+    (tmp_path / "package" / "__main__.py").write_text(
+        BYTES + "from . import SIZE\nprint(__name__, __package__, sys.argv[1:]); take(SIZE)"
+    )
+    ran = run("", "-m", script="package", arguments=["--steps", "-m"])
+    assert ran.stdout == "__main__ package ['--steps', '-m']\n"
+    assert (ran.report["script"], ran.report["peak_allocated_bytes"]) == ("package", 2**20)
+
+
+def notebook(folder, *sources):
+    cells = [{"cell_type": "code", "source": source.splitlines(True)} for source in sources]
+    cells.insert(1, {"cell_type": "markdown", "source": "Not *Python*."})
+    (folder / "book.ipynb").write_text(json.dumps({"cells": cells, "nbformat": 4}))
+    return "book.ipynb"
+
+
+def test_a_notebook_keeps_its_results_as_a_kernel_does_and_installs_nothing(run, tmp_path):
+    cells = ["!pip install \\\n  no-such-package", BYTES, "%time x = take(GiB)"]
+    cells += ["class Held:\n    tensor = None\nheld = Held(); held.tensor = take(GiB); held", "del held, x"]
+    ran = run("", script=notebook(tmp_path, *cells, "take(3 * GiB).numel()", "take(20 * GiB)", "print('on')"))
+    assert (ran.status, ran.report["fits"], ran.report["peak_allocated_bytes"]) == (1, False, 4 * GiB)
+    assert ran.says("1 line that would install") and "no-such" not in ran.stdout and "on\n" not in ran.stdout
+    stopped = run("", "--steps", "2", script=notebook(tmp_path, LOOP, "while True: step()", "1 / 0"))
+    assert (stopped.status, stopped.report["steps"]) == (0, 2) and "Traceback" not in stopped.stderr
+
+
+@pytest.mark.parametrize("source", ["", "[]", '{"cells": [{}]}', "print(1)"])
+def test_a_damaged_notebook_is_refused(run, tmp_path, source):
+    (tmp_path / "book.ipynb").write_text(source)
+    ran = run("", script="book.ipynb")
+    assert ran.status == 2 and ran.says("not a Jupyter notebook")
+
+
+def test_what_cannot_be_measured_never_fits(run):
+    refused = run("print('ran')\nfrom vllm import LLM")
+    assert (refused.status, refused.stdout, refused.stderr.count("\n")) == (2, "", 1)
+    jax = run("import sys; sys.modules['jax'] = sys")
+    assert jax.report["fits"] is None and jax.says("JAX cannot be measured")
+
+
+def test_a_large_model_on_the_host_takes_no_ram_until_it_runs_there(run):
+    source = """
+        import psutil, torch
+        from torch import nn
+        before = psutil.Process().memory_info().rss
+        model = nn.Sequential(*[nn.Linear(8192, 8192, bias=False) for _ in range(12)]).half()
+        small, loaded = nn.Linear(1024, 1024), nn.Linear(1024, 1024, bias=False)
+        print(psutil.Process().memory_info().rss - before)
+        loaded.load_state_dict({"weight": torch.eye(1024)})
+        assert torch.equal(loaded(torch.ones(1024)), torch.ones(1024))
+        small(torch.ones(1024))
+        assert 0.017 < small.weight.std() < 0.019  # uniform within 1/32
+        model.cuda()
+    """
+    ran = run(source, "--sizes-only")
+    assert ran.status == 0 and int(ran.stdout) < GiB / 8
+    assert ran.report["peak_allocated_bytes"] == 12 * 8192**2 * 2

@@ -1,16 +1,18 @@
-"""What to try first: the remedies for whatever is largest at the peak."""
+"""What to try first: the usual remedies for whatever is largest at the peak. `what_if` tries some."""
 
 from typing import TYPE_CHECKING
 
-from ..units import MiB, format_bytes
+from ..tools.oom_figures import is_fragmented
+from ..units import format_bytes
+from .holders import HOLDERS, named_split
 from .report import Report
 
 if TYPE_CHECKING:
     from ..tools.timeline.timeline import Timeline
 
 WORTH_SHARE = 0.15  # a smaller part of the peak is not worth a change to the script
-FRAGMENTED_SHARE = 0.1  # a full card always has some holes, and closing a few would only put the error off
 SHOWN = 3
+NOT_TRIED = "(Not tried.)"
 
 _TRAINING = {
     "activations": "Use a smaller batch and accumulate gradients, or add autocast or checkpointing "
@@ -25,6 +27,8 @@ _TRAINING = {
     "batch, a chunked loss or fused attention (chapters 3 and 11).",
     "other": "That is data, and tensors that the script keeps. Leave the data set on the host and move "
     "one batch at a time; keep `loss.item()`, not `loss` (chapters 3 and 8).",
+    "workspace": "That is the working memory of cuBLAS and cuDNN. cuBLAS's has a fixed size. A convolution's "
+    "grows with the batch, and PyTorch takes a smaller one by itself when memory is short.",
 }
 _INFERENCE = _TRAINING | {
     "activations": "No backward pass ran, so make sure of `torch.inference_mode()`: `eval()` alone still "
@@ -32,6 +36,10 @@ _INFERENCE = _TRAINING | {
     "parameters": "Load the weights in half precision, and delete any second copy such as a checkpoint "
     "(chapter 9).",
 }
+_NO_GRAPH = (
+    "No graph is being saved there, so they are the tensors of one forward pass. Use a smaller batch for "
+    "evaluation or inference, a shorter sequence, or half precision (chapters 9 and 11)."
+)
 _IN_THE_STEP = (
     "The optimizer's step makes them, for all parameters at once. Pass it `fused=True` or `foreach=False` "
     "(chapter 5)."
@@ -45,13 +53,12 @@ _NOT_YET = (
 def advise(report: Report, timeline: "Timeline | None") -> list[str]:
     if not report.used_gpu:
         return []
-    advice = _for_a_refusal(report) if report.fits is False else []
-    if timeline and report.peak_split_bytes:
-        advice += _for_a_leak(timeline) + _for_the_split(report, timeline)
-    advice = advice[:SHOWN]
-    if report.fits is False and not report.cap_bytes:
-        advice.append("To see how much the whole run needs, give a virtual card room: add `--memory 1TiB`.")
-    return advice
+    advice = _for_a_leak(report)
+    if report.outcome == "out of memory":
+        advice += _for_a_refusal(report)
+    if timeline:
+        advice += _for_the_split(report, timeline)
+    return [f"{sentence} {NOT_TRIED}" for sentence in advice[:SHOWN]]
 
 
 def _for_a_refusal(report: Report) -> list[str]:
@@ -64,39 +71,61 @@ def _for_a_refusal(report: Report) -> list[str]:
             f"One tensor of {request} is larger than {room}. Check the shapes at the end of the traceback, "
             "then work on it in pieces (chapter 3)."
         ]
-    idle_bytes = (report.reserved_at_refusal_bytes or 0) - (report.allocated_at_refusal_bytes or 0)
-    if idle_bytes > max(report.requested_bytes, FRAGMENTED_SHARE * report.peak_reserved_bytes):
+    allocated_bytes, reserved_bytes = report.allocated_at_refusal_bytes, report.reserved_at_refusal_bytes
+    assert allocated_bytes is not None and reserved_bytes is not None
+    if is_fragmented(report.requested_bytes, allocated_bytes, reserved_bytes, report.room_bytes):
         return [
-            f"{format_bytes(idle_bytes)} was reserved but not in use, more than the {request} refused. "
-            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation (chapter 10)."
+            f"{format_bytes(reserved_bytes - allocated_bytes)} was reserved but not in use when {request} "
+            "was refused. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation "
+            "(chapter 10)."
         ]
     return []
 
 
-def _for_a_leak(timeline: "Timeline") -> list[str]:
-    """From the second step on, a healthy loop ends each step where it ended the one before."""
-    levels_bytes = [stage.allocated_bytes for stage in timeline.stages if stage.name.startswith("step ")][1:]
-    rises = sum(after > before for before, after in zip(levels_bytes, levels_bytes[1:], strict=False))
-    if len(levels_bytes) < 4 or rises < 0.9 * (len(levels_bytes) - 1):
+def _for_a_leak(report: Report) -> list[str]:
+    if not (growth := report.growth):
         return []
-    each_bytes = (levels_bytes[-1] - levels_bytes[0]) / (len(levels_bytes) - 1)
-    if each_bytes < MiB / 16:
-        return []
+    made = f", made at {growth.file}:{growth.line} (`{growth.code[:100]}`)" if growth.file else ""
+    end = (
+        "" if report.fits is False else f" At that rate it runs out near step {growth.runs_out_near_step:,}."
+    )
     return [
-        f"Memory grows by about {format_bytes(each_bytes)} with every step, so a longer run will run out. "
-        "Look for a list of outputs or losses (chapter 8)."
+        f"Memory grows by about {format_bytes(growth.bytes_per_step)} with every step{made}.{end} "
+        "Look for a list that keeps outputs or losses (chapter 8)."
     ]
 
 
 def _for_the_split(report: Report, timeline: "Timeline") -> list[str]:
-    remedies = dict(_TRAINING)
-    if not any(stage.name.startswith("backward") for stage in timeline.stages):
+    habits, remedies = report.details.habits, dict(_TRAINING)
+    if not habits.ran_backward:
         # A run that was cut short may have been on its way to a backward pass.
-        remedies = dict(_INFERENCE) if report.fits else remedies | {"activations": _NOT_YET}
+        is_inference = report.outcome == "completed" or (habits.ran_modules and not habits.built_graph)
+        remedies = dict(_INFERENCE) if is_inference else remedies | {"activations": _NOT_YET}
+    if _peaks_without_a_graph(report, timeline):
+        remedies["activations"] = _NO_GRAPH
+    elif habits.used_autocast and habits.ran_backward:
+        remedies["activations"] = remedies["activations"].replace("autocast or ", "")
     if timeline.peak_stage.startswith("step"):
         remedies["temporaries"] = _IN_THE_STEP
+    remedies |= {name: holder.remedy for name, holder in HOLDERS.items()}
+    split, peak_bytes = named_split(report), sum(report.peak_split_bytes.values())
+    if report.growth:  # what has leaked is told of already
+        for line in report.lines:
+            if (line.file, line.number) == (report.growth.file, report.growth.line) and not line.name:
+                split[line.kind] -= line.size_bytes
     return [
-        f"{kind.capitalize()}: {size_bytes / timeline.peak_bytes:.0%} of the peak. {remedies[kind]}"
-        for kind, size_bytes in sorted(report.peak_split_bytes.items(), key=lambda item: -item[1])
-        if size_bytes >= WORTH_SHARE * timeline.peak_bytes
+        f"{kind[0].upper()}{kind[1:]}: {size_bytes / peak_bytes:.0%} of the peak. {remedies[kind]}"
+        for kind, size_bytes in sorted(split.items(), key=lambda item: (item[0] not in HOLDERS, -item[1]))
+        if size_bytes >= WORTH_SHARE * peak_bytes
     ]
+
+
+def _peaks_without_a_graph(report: Report, timeline: "Timeline") -> bool:
+    habits = report.details.habits
+    if habits.ran_modules and not habits.built_graph:
+        return True
+    names = [stage.name for stage in timeline.stages]
+    following = names[names.index(timeline.peak_stage) + 1 :]
+    if not (habits.evaluated and "forward" in timeline.peak_stage):
+        return False
+    return not following[0].startswith("backward") if following else not habits.last_had_grad

@@ -1,7 +1,8 @@
-"""Runs a file as `python FILE ARGS` would, and says how it ended."""
+"""Runs a file or a module as `python` would, and says how it ended."""
 
 import builtins
 import importlib.machinery
+import importlib.util
 import os
 import sys
 import threading
@@ -9,7 +10,10 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import device
 from ..errors import WillItFitError
+from . import notebooks
+from .job import Job
 
 
 @dataclass
@@ -20,40 +24,90 @@ class Ending:
     error: BaseException | None = None
 
 
-def read_script(path: str) -> bytes:
-    if path.endswith(".ipynb"):
-        raise WillItFitError(
-            f"{path} is a notebook: export it as a .py file, or use `%%memory --timeline` in its cells"
-        )
+def folder_of(job: Job) -> str:
+    """The folder that Python puts first on the script's path."""
+    return os.getcwd() if job.is_module else os.path.dirname(os.path.realpath(job.script))
+
+
+def find_module(name: str, folder: str) -> importlib.machinery.ModuleSpec | None:
+    """Look a module up as a script in `folder` would find it, without importing it or its packages."""
+    package, *inner = name.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(package, [folder])
+    if package and not (spec and spec.origin):  # a bare folder gives way to an installed package
+        spec = importlib.util.find_spec(package) or spec
+    for part in inner:
+        if spec is None:
+            break
+        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations or []))
+    return spec
+
+
+def read_source(job: Job) -> bytes:
+    """The job's Python text. Raises if there is nothing to run."""
+    if job.is_notebook:
+        return notebooks.as_python(job.script).encode()
+    path = job.script
+    if job.is_module:
+        spec = find_module(job.script, folder_of(job))
+        if spec and spec.submodule_search_locations is not None:
+            spec = find_module(f"{job.script}.__main__", folder_of(job))
+        if spec is None:
+            raise WillItFitError(f"there is no module {job.script} that `python -m` could run")
+        if not (spec.origin or "").endswith(".py"):
+            return b""
+        path = str(spec.origin)
     try:
         return Path(path).read_bytes()
     except OSError as error:
         raise WillItFitError(f"cannot read the script {path}: {error.strerror}") from None
 
 
-def run_as_main(source: bytes, path: str, arguments: list[str]) -> Ending:
+def run_as_main(job: Job, source: bytes) -> Ending:
     """Run the script in this process. Its module stays in place, for pickle and its `atexit` functions."""
-    file = os.path.abspath(path)
     module = types.ModuleType("__main__")
-    loader = importlib.machinery.SourceFileLoader("__main__", file)
-    vars(module).update(__file__=file, __loader__=loader, __builtins__=builtins, __cached__=None)
-    sys.modules["__main__"], sys.argv = module, [path, *arguments]
+    vars(module).update(__builtins__=builtins, __cached__=None)
+    sys.modules["__main__"], sys.argv = module, [job.script, *job.arguments]
     if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
+        sys.path[0] = folder_of(job)
     try:
-        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        if job.is_notebook:
+            notebooks.run_cells(job.script, module)
+        else:
+            exec(
+                _load_module(job.script, module) if job.is_module else _load(job, source, module),
+                vars(module),
+            )
     except SystemExit as error:
         status = 0 if error.code is None else error.code
         if not isinstance(status, int):
             print(status, file=sys.stderr)
             status = 1
         return Ending(int(status), error if status else None)
+    except device.RanksNeeded as error:
+        return Ending(1, error)  # the verdict says it, in one line
     except BaseException as error:
         assert error.__traceback__
-        frames = error.__traceback__.tb_next  # all but this function's own
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        if not job.is_notebook:  # IPython has shown it
+            frames = error.__traceback__.tb_next  # all but this function's own
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
         return Ending(130 if isinstance(error, KeyboardInterrupt) else 1, error)
     return Ending()
+
+
+def _load(job: Job, source: bytes, main: types.ModuleType) -> types.CodeType:
+    file = os.path.abspath(job.script)
+    vars(main).update(__file__=file, __loader__=importlib.machinery.SourceFileLoader("__main__", file))
+    return compile(source, file, "exec", dont_inherit=True)
+
+
+def _load_module(name: str, main: types.ModuleType) -> types.CodeType:
+    spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    assert spec and spec.loader
+    vars(main).update(__file__=spec.origin, __loader__=spec.loader, __package__=spec.parent, __spec__=spec)
+    sys.argv[0] = str(spec.origin)
+    return spec.loader.get_code(spec.name)  # type: ignore[attr-defined]
 
 
 def wait_for_threads() -> None:
@@ -65,18 +119,3 @@ def wait_for_threads() -> None:
 
     while working := list(filter(is_working, threading.enumerate())):
         working[0].join()
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether the GPU's memory ran out, in this error or in one that led to it."""
-    torch, met = sys.modules.get("torch"), set()
-    while torch and error is not None and id(error) not in met:
-        # Outside the allocator, the error is CUDA's or a library's own.
-        signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-        if isinstance(error, torch.OutOfMemoryError):
-            return True
-        if isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs):
-            return True
-        met.add(id(error))
-        error = error.__cause__ or error.__context__
-    return False

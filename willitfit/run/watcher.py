@@ -8,21 +8,25 @@ import functools
 import mmap
 import multiprocessing.process
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .. import device
 from ..errors import WillItFitError
-from ..import_hook import after_import
-from .checkpoints import guard_torch_save
-from .script import is_out_of_memory
+from ..measuring.tracebacks import is_out_of_memory
+from .checkpoints import guard_saving
+from .job import Job
+from .report import Details
+from .when_imported import when_imported
 
 if TYPE_CHECKING:
     from ..measuring.counters import Watch
     from ..tools.timeline.timeline import Timeline
+    from .growth import GrowthWatch
+    from .host_weights import HostWeights
+    from .models import ModelWatch
 
 # A child that has imported torch has worked for longer than this. `git` and `ldconfig` have not.
 CHILD_CPU_SECONDS = 1.0
@@ -35,27 +39,27 @@ class StepsDone(SystemExit):
 class Watcher:
     """`abandon` is called, and must not return, if the script catches `StepsDone` and trains on."""
 
-    def __init__(self, max_steps: int | None, snapshot: Path | None, abandon: Callable[[], None]) -> None:
-        self.seen: Watch | None = None  # None until the script uses the GPU
-        self.timeline: Timeline | None = None
+    def __init__(self, job: Job, abandon: Callable[[], None]) -> None:
+        self.job, self.details = job, Details(job.command)
+        self.watches: list[Watch] = []  # one for each GPU, once the script has started CUDA
+        self.timelines: dict[int, Timeline] = {}
+        self.growth: GrowthWatch | None = None
+        self.models: ModelWatch | None = None
+        self.host_weights: HostWeights | None = None
         self.no_timeline_because = ""
-        self.kept_files: list[str] = []  # a sentence for each
-        self.device = 0
         self.steps = 0
         self.stopped = False
-        self.at_refusal_bytes: tuple[int | None, int | None] = None, None  # allocated and reserved
         self.thread_error, self.thread_ran_out = "", False
         self._from_forks = mmap.mmap(-1, 1)  # a byte that forked children share with us
-        self.max_steps, self._snapshot, self._abandon = max_steps, snapshot, abandon
+        self._abandon = abandon
         self._process, self._recording = os.getpid(), ExitStack()
         self._loader_workers = self._other_children = 0
         self._child_seconds = _child_seconds()
 
-    def arm(self) -> None:
-        if "torch" in sys.modules:
-            self._wait_for_cuda()
-        else:
-            after_import("torch", self._wait_for_cuda)
+    def arm(self, started: float) -> None:
+        """`started` is when the command began: a file from before then is the user's."""
+        when_imported("torch", self._wait_for_cuda)
+        guard_saving(self.details, started)
         self._count_children()
         print_error = threading.excepthook
 
@@ -74,9 +78,11 @@ class Watcher:
 
     def _wait_for_cuda(self) -> None:
         from .. import torch_private
+        from . import host_weights
 
         torch_private.after_cuda_starts(self._start)
-        guard_torch_save(self.kept_files)
+        if self.job.sizes_only and device.is_virtual():
+            self.host_weights = host_weights.leave_unfilled()
 
     def _start(self) -> None:
         if not self.in_own_process():
@@ -84,30 +90,39 @@ class Watcher:
             return
         import torch
 
-        from .. import torch_private
         from ..measuring import counters
         from ..tools.timeline.timeline import timeline
+        from .growth import GrowthWatch
+        from .models import ModelWatch
 
-        self.device = torch.cuda.current_device()
-        self.seen = self._recording.enter_context(counters.watch())
-
-        def note_refusal(_size_bytes: int) -> None:
-            self.at_refusal_bytes = counters.allocated_bytes(), torch.cuda.memory_reserved()
-
-        torch_private.on_each_oom(note_refusal)
+        enter, devices = self._recording.enter_context, range(torch.cuda.device_count())
+        self.watches = [enter(counters.watch(index)) for index in devices]
+        self.growth, self.models = GrowthWatch(devices), ModelWatch(self.details.habits)
+        enter(self.growth.listening())
+        enter(self.models.listening())
+        first = torch.cuda.current_device()
         try:
-            recording = timeline(on_step=self._after_step, snapshot=self._snapshot)
-            self.timeline = self._recording.enter_context(recording)
+            self.timelines[first] = enter(timeline(on_step=self._after_step, snapshot=self.job.snapshot))
+            # Each timeline slows the script, and a real machine's other GPUs are seldom the script's.
+            for index in set(range(self.job.gpus or 0)) - {first}:
+                self.timelines[index] = enter(timeline(device=index))
         except WillItFitError as error:
             self.no_timeline_because = str(error)
+        if self.job.changes:
+            from .changes import make_changes
+
+            enter(make_changes(self.job.changes, self.details))
 
     def _after_step(self, steps: int) -> None:
         if not self.in_own_process():
             return
+        assert self.growth
         self.steps = steps
         if self.stopped:
             self._abandon()
-        if steps == self.max_steps:
+        self.growth.after_step(steps)
+        wanted = self.job.steps
+        if wanted and steps >= wanted and (wanted == 1 or self.growth.has_seen_enough(steps - wanted)):
             self.stopped = True
             raise StepsDone(0)
 

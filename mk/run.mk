@@ -1,0 +1,18 @@
+.PHONY: test-libraries bench-run
+
+# This environment also sees the packages in .venv, so pip finds torch there and fetches no second one.
+LIBRARIES := .venvs/libraries
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+$(LIBRARIES)/.installed: tests/run/libraries.txt | $(VENV)
+	$(BIN)/python -m venv $(LIBRARIES)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(LIBRARIES)/bin/python $(SITE_PACKAGES))/course.pth"
+	$(LIBRARIES)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+# `willitfit run` on the jobs in docs/run.md. It downloads distilgpt2 from the Hugging Face Hub.
+test-libraries: $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/python -m pytest tests/run -k "libraries or torchvision"
+
+bench-run: $(VENV)
+	$(BIN)/python benchmarks/run_speed.py

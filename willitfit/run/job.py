@@ -1,0 +1,38 @@
+"""What to run, and on what."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import device
+from ..virtual.cards import Card
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a script. `script` is a Python file, a notebook, or the name of a module."""
+
+    script: str
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+    environment: dict[str, str] = field(default_factory=dict)  #: what its launcher would have set
+    gpu: str | Card | None = None
+    memory: int | str | None = None
+    gpus: int | None = None
+    ranks: int | None = None
+    sizes_only: bool = False
+    steps: int | None = None
+    changes: tuple[str, ...] = ()  #: names in `changes.CHANGES`
+    snapshot: Path | None = None
+    plot: bool = False  #: whether to draw the timeline
+
+    @property
+    def is_notebook(self) -> bool:
+        return not self.is_module and self.script.lower().endswith(".ipynb")
+
+    @property
+    def command(self) -> str:
+        return ("-m " if self.is_module else "") + shlex.join([self.script, *self.arguments])
+
+    def set_up_gpu(self) -> None:
+        device.setup(self.gpu, self.memory, gpus=self.gpus, ranks=self.ranks, quiet=True)
