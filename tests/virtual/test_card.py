@@ -112,7 +112,7 @@ def test_nvml_and_nvidia_smi_agree_with_the_allocator():
     assert pynvml.nvmlDeviceGetMemoryInfo(handle).used == used_bytes
     assert pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).free == card.total_bytes - used_bytes
     assert [p.usedGpuMemory for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)] == [used_bytes]
-    assert status._nvml_used_bytes() == used_bytes  # by UUID, as status() asks a real card
+    assert status._nvml_used_bytes(0) == used_bytes  # by UUID, as status() asks a real card
     with pytest.raises(pynvml.NVMLError_NotFound):
         pynvml.nvmlDeviceGetHandleByUUID("GPU-another")
     with pytest.raises(pynvml.NVMLError_NotSupported):

@@ -192,11 +192,17 @@ def test_a_script_that_would_wait_is_told_of_the_flag(on_unused_card):
         os.environ.update(RANK="0", WORLD_SIZE="4", MASTER_ADDR="localhost", MASTER_PORT="12355")
         attempt()
         attempt("gloo")
+        join = lambda rank: dist.init_process_group("nccl", rank=rank, world_size=2)
+        for main in (join, lambda rank: rank and torch.cuda.set_device(rank)):
+            try:
+                torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+            except willitfit.device.RanksNeeded as error:
+                print(error)
         willitfit.setup(ranks=2, gpus=1, quiet=True)
         attempt("nccl", world_size=5)
         """
     )
-    assert [line.partition("run --ranks ")[2][0] for line in printed.splitlines()] == list("N3445")
+    assert [line.partition("run --ranks ")[2][0] for line in printed.splitlines()] == list("N344225")
 
 
 def test_a_group_of_one_needs_no_flag(on_unused_card):

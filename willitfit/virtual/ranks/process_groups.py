@@ -142,9 +142,16 @@ def _in_this_process(start: Function) -> Function:
     def start_processes(
         fn: Function, args: Any = (), nprocs: int = 1, join: bool = True, *rest: Any, **options: Any
     ) -> Any:
-        if nprocs != launch.ranks or dist.is_initialized():
+        if nprocs == launch.ranks and not dist.is_initialized():
+            fn(0, *args)
+            return None if join else torch.multiprocessing.ProcessContext([], [])
+        try:
             return start(fn, args, nprocs, join, *rest, **options)
-        fn(0, *args)
-        return None if join else torch.multiprocessing.ProcessContext([], [])
+        except torch.multiprocessing.ProcessRaisedException as error:
+            # A rank may ask for its card before it asks for its peers.
+            lacks_card = error.error_index >= library.loaded().card_count and "device ordinal" in error.msg
+            if lacks_card or RanksNeeded.__name__ in error.msg:
+                raise RanksNeeded(f"this program starts {nprocs} ranks: {_way_out(nprocs)}") from None
+            raise
 
     return start_processes

@@ -47,7 +47,7 @@ def _writing_nothing(save: Function) -> Function:
         if isinstance(folder := getattr(storage_writer, "path", None), Path):
             folder.mkdir(parents=True, exist_ok=True)  # programs put files of their own beside the shards
         _tell(_NOT_WRITTEN)
-        return torch.distributed.checkpoint.Metadata({})
+        return sys.modules["torch.distributed.checkpoint.metadata"].Metadata({})
 
     return save_state_dict
 
