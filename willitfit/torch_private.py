@@ -51,11 +51,6 @@ def on_each_refusal(callback: Callable[[int, int], None]) -> None:
     native._cuda_attach_out_of_memory_observer(lambda device, size_bytes, *_: callback(device, size_bytes))
 
 
-def on_each_oom(callback: Callable[[int], None]) -> None:
-    """`on_each_refusal`, for a caller that wants only the size."""
-    on_each_refusal(lambda _device, size_bytes: callback(size_bytes))
-
-
 def counter_modules() -> list[Any]:
     """The modules whose functions stand between the allocator's counters and a measurement."""
     return [torch.cuda, torch.cuda.memory, torch._C]
@@ -244,7 +239,7 @@ class AfterEachOperator(TorchDispatchMode):
 
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether this is one of the tensors that `torch.compile` traces with: on "cuda", but with no memory."""
-    return torch._subclasses.fake_tensor.is_fake(tensor)
+    return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import pickle
 import random
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from willitfit import MiB, WillItFitError, budget, sizes_only, timeline, torch_private, trace_step
 from willitfit.measuring import baseline
-from willitfit.tools.timeline import history, recorder
+from willitfit.tools.timeline import history, recorder, source_lines
 
 pytestmark = pytest.mark.gpu
 
@@ -126,6 +127,13 @@ def test_the_lines_that_hold_most_are_the_callers_own():
     lines = {line.kind: line for line in reversed(seen.lines) if line.file == "test_timeline.py"}
     assert "nn.Linear(" in lines["parameters"].code and lines["parameters"].size_bytes == 3 * WEIGHT_BYTES
     assert lines["activations"].code == lines["temporaries"].code == "model(batch()).sum().backward()"
+
+
+def test_a_package_installed_to_any_folder_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "layers-1.0.dist-info").mkdir()
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    source = source_lines.responsible([(str(tmp_path / "layers" / "gelu.py"), 3), (__file__, 7)])
+    assert (source_lines.short_name(source.path), source.caller) == ("layers/gelu.py", "test_timeline.py:7")
 
 
 def test_running_out_in_the_second_step_ends_the_trace():

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import willitfit as wif
@@ -329,6 +330,15 @@ def test_holders_sees_sparse_gradients_and_a_checkpoints_input_without_running_i
     rows = {(row.holder.rpartition(" ")[2], row.description): row for row in wif.holders().rows}
     assert rows["loss", "autograd graph"].size_bytes // MiB == 40 and loss.requires_grad and calls == [1]
     assert ("table", "gradients") in rows
+
+
+def test_holders_passes_through_what_tracing_leaves_behind():
+    traced = torch.fx.symbolic_trace(mlp(1024, 1))
+    with FakeTensorMode():
+        fake = torch.empty(MiB, device="cuda")
+    holders = [row.holder.rpartition(" ")[2] for row in wif.holders().rows]
+    assert "traced" in holders and "fake" not in holders
+    del traced, fake
 
 
 def test_saved_activations_counts_only_the_input_of_a_checkpoint():

@@ -8,7 +8,7 @@ COLORS = {
     "activations": "#009e73",
     "temporaries": "#d55e00",
     "other": "#b4b4b4",
-    "workspace": "#7f7fa8",
+    "workspace": "#66757f",
     "cached": "#8ccbf0",
     "context": "#ddcc77",
 }

@@ -1,6 +1,7 @@
 """Puts the allocator in the same state whatever ran before, so that the same code gives the same bytes."""
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,6 +13,9 @@ from ..units import MiB
 from . import counters
 
 SMALL_POOL_LIMIT_BYTES = MiB  # the allocator serves requests up to this size from a pool of their own
+
+# The GPU, thread and stream of each settled block that is open; None if its warm-up ran out of memory.
+_warm: list[tuple[int, int, int] | None] = []
 
 
 def require_gpu() -> None:
@@ -60,14 +64,23 @@ def fill_holes(index: int) -> list[torch.Tensor]:
 def settled(device: counters.Device = None) -> Iterator[None]:
     """Run a block with no garbage, no cached block and no workspace still to come.
 
-    A block inside another one is settled again: the outer block's code may have left all three.
+    A block inside another one is settled again, since the outer block's code may have left garbage,
+    cached blocks and holes. Only the workspaces are known to be there.
     """
     index = counters.index_of(device)
+    here = (index, threading.get_ident(), torch.cuda.current_stream(index).cuda_stream)
+    warm = here in _warm
     gc.collect()
-    with counters.own_work(index), torch.cuda.device(index):
-        torch.cuda.empty_cache()  # or a workspace could land in a huge cached segment, and keep it reserved
-        with suppress(torch.OutOfMemoryError):  # under a tight cap; the block may need no product
-            warm_up()
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()  # first, or a workspace could land in a huge cached segment and keep it reserved
+    if not warm:
+        with counters.own_work(index), torch.cuda.device(index):
+            with suppress(torch.OutOfMemoryError):  # under a tight cap; the block may need no product
+                warm_up()
+                warm = True
+            torch.cuda.empty_cache()
     with counters.ballast(index, lambda: fill_holes(index)):
-        yield
+        _warm.append(here if warm else None)
+        try:
+            yield
+        finally:
+            _warm.remove(here if warm else None)

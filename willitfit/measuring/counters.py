@@ -145,6 +145,11 @@ def requested_bytes(device: Device = None) -> int:
     return _current("requested_bytes", device)
 
 
+def retries(device: Device = None) -> int:
+    """How often the allocator has had to empty its cache and ask the driver again."""
+    return _read(index_of(device))["num_alloc_retries"]
+
+
 def event_count(index: int) -> int:
     """The number of allocations and releases so far, ours included."""
     counts = torch_private.read_counters(index)["allocation"]["all"]

@@ -15,7 +15,7 @@ from ..display.panel import Note, Panel, View, measured_panel, shell
 from ..measuring import baseline
 from ..measuring.call_counts import helper
 from ..tools.allocator_map import ActiveBlocks, Block
-from ..tools.tensors import address_of
+from ..tools.tensors import address_of, live_instances
 from ..tools.workspaces import cublas_workspaces
 from ..units import KiB, format_bytes
 from .references import Route, caller, locals_of, reachable
@@ -114,7 +114,7 @@ def _strays() -> Iterator[tuple[Any, Route]]:
     garbage = [each for each in _garbage() if not issubclass(type(each), torch.Tensor)]
     for each in sorted(garbage, key=lambda each: type(each).__module__ in ("builtins", "collections")):
         yield each, Route(f"an unreachable {type(each).__name__}", "cycle")
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    tensors = live_instances(torch.Tensor)
     yield from ((each, Route("a library, a class or another module", "other")) for each in tensors)
 
 

@@ -75,7 +75,7 @@ def _from_module(module: nn.Module, route: Route) -> Iterator[tuple[Any, Route]]
             group = "" if name == "_modules" else "parameters"
             for key, item in value.items():
                 yield item, route.then(f"[{key}]" if key.isdigit() else f".{key}", group=group, owner=owner)
-        elif name.endswith("_hooks"):
+        elif name.endswith("_hooks") and _is(value, dict):  # a traced module has lists of that name
             for hook in value.values():
                 yield hook, route.then(f" > {name[1:-1].replace('_', ' ')}", how="hook", group="", owner="")
         else:

@@ -1,6 +1,8 @@
 """Finds the CUDA tensors inside a value, and where their bytes lie."""
 
+import gc
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -8,9 +10,19 @@ import torch
 from .. import torch_private
 
 
+def live_instances(*classes: type) -> list[Any]:
+    """Every object of these classes in the process. PyTorch alone makes 300,000 others, so it is slow."""
+    objects = gc.get_objects()
+    kinds = list(map(type, objects))  # not isinstance(), which would run the code of proxies
+    wanted = {kind for kind in set(kinds) if issubclass(kind, classes)}
+    return list(compress(objects, map(wanted.__contains__, kinds)))
+
+
 def cuda_tensors(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
     """The dense CUDA tensors in `value`: through lists, tuples and dicts, and wrappers such as DTensor."""
     if isinstance(value, torch.Tensor):
+        if torch_private.is_fake(value):
+            return
         if hasattr(value, "__tensor_flatten__"):
             yield from cuda_tensors([getattr(value, name) for name in value.__tensor_flatten__()[0]])
         elif value.is_sparse:

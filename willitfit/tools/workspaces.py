@@ -1,17 +1,18 @@
 """Finds the blocks that PyTorch keeps for cuBLAS, so that no tool counts them as the user's tensors."""
 
-import gc
 from typing import Any
 
 import torch
 
 from .. import torch_private
 from ..measuring import counters
-from .tensors import address_of, cuda_tensors
+from .tensors import address_of, cuda_tensors, live_instances
 
 
-def cublas_workspaces(index: int, segments: list[dict[str, Any]] | None = None) -> dict[int, int]:
-    """The address and the size of each workspace on a GPU, given its segments or with a new snapshot.
+def cublas_workspaces(
+    index: int, segments: list[dict[str, Any]] | None = None, tensors: list[torch.Tensor] | None = None
+) -> dict[int, int]:
+    """The address and the size of each workspace on a GPU. Pass the segments and all tensors, if at hand.
 
     PyTorch does not list them. A workspace is a block that was requested at exactly a workspace's size,
     and that no tensor, gradient or autograd graph lies in: on an H100 that size is an ordinary 32 MiB.
@@ -29,16 +30,14 @@ def cublas_workspaces(index: int, segments: list[dict[str, Any]] | None = None) 
         and block["address"] not in ballast
     }
     if blocks:
-        in_use = _tensor_starts()
+        in_use = _storage_starts(live_instances(torch.Tensor) if tensors is None else tensors)
         blocks = {address: size_bytes for address, size_bytes in blocks.items() if address not in in_use}
     return blocks
 
 
-def _tensor_starts() -> set[int]:
-    """Where the storage begins of each CUDA tensor that Python can reach."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.Tensor)}
-    pending: list[Any] = [each for each in objects if type(each) in kinds]
+def _storage_starts(tensors: list[torch.Tensor]) -> set[int]:
+    """Where the storage begins of each of these, of its gradient, and of all that its graph has saved."""
+    pending: list[Any] = list(tensors)
     starts: set[int] = set()
     seen: dict[int, Any] = {}
     while pending:
@@ -47,8 +46,6 @@ def _tensor_starts() -> set[int]:
             continue
         seen[id(value)] = value  # kept, so that no other object can take its id
         if isinstance(value, torch.Tensor):
-            if torch_private.is_fake(value):
-                continue
             for part in cuda_tensors(value):
                 if address := address_of(part):
                     starts.add(address - int(part.storage_offset()) * part.element_size())

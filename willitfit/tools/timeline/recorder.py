@@ -5,7 +5,6 @@ began, and at which addresses parameters, gradients, optimizer state and layer o
 They allocate nothing on the GPU and keep no tensor.
 """
 
-import gc
 import os
 import pickle
 import sys
@@ -29,7 +28,7 @@ from torch.optim.optimizer import (
 
 from ... import torch_private
 from ...measuring import counters
-from ..tensors import address_of, cuda_tensors
+from ..tensors import address_of, cuda_tensors, live_instances
 from ..workspaces import cublas_workspaces
 from . import history
 from .ledger import Ledger
@@ -78,7 +77,7 @@ class Recorder:
         hooks, own_work = nn.modules.module, partial(self._noting, self.own_work)
         with ExitStack() as stack:
             stack.callback(self._finish)
-            self._label_all()
+            self._label_all(live_instances(nn.Module, Optimizer))
             stack.enter_context(hooks.register_module_forward_pre_hook(self._before_module))
             stack.enter_context(hooks.register_module_forward_hook(self._after_module, always_call=True))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -93,10 +92,12 @@ class Recorder:
         if self.truncated:
             return
         try:
-            self._label_all()
+            objects = live_instances(nn.Module, Optimizer, torch.Tensor)
+            self._label_all(objects)
+            tensors = [each for each in objects if isinstance(each, torch.Tensor)]
             snapshot = torch_private.snapshot()
             self._catch_up(snapshot)
-            self.ledger.label_workspaces(cublas_workspaces(self.device, snapshot["segments"]))
+            self.ledger.label_workspaces(cublas_workspaces(self.device, snapshot["segments"], tensors))
             if self._snapshot_path:
                 Path(self._snapshot_path).write_bytes(pickle.dumps(snapshot))
         finally:
@@ -159,14 +160,12 @@ class Recorder:
         self._label_parameters(parameter for group in groups for parameter in group["params"])
         self._label(list(getattr(optimizer, "state", {}).values()), "optimizer state")
 
-    def _label_all(self) -> None:
+    def _label_all(self, objects: list[Any]) -> None:
         """Find what no hook has been shown, such as a model that was loaded and never called."""
-        objects = gc.get_objects()
-        wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module | Optimizer)}
-        for found in [each for each in objects if type(each) in wanted]:
+        for found in objects:
             if isinstance(found, Optimizer):
                 self.label_optimizer(found)
-            elif "_buffers" in vars(found):  # missing if its __init__ failed
+            elif isinstance(found, nn.Module) and "_buffers" in vars(found):  # missing if its __init__ failed
                 self._label_parameters(found.parameters(recurse=False))
                 self._label(list(found.buffers(recurse=False)), "parameters")
 

@@ -4,6 +4,7 @@ import functools
 import linecache
 import os
 import re
+import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,19 +32,33 @@ class Source(NamedTuple):
 
 
 @functools.cache
+def _holds_packages(folder: str) -> bool:
+    return any(Path(folder).glob("*.dist-info"))
+
+
+def _installed_name(path: str) -> str | None:
+    """The path within site-packages, or within a folder on the path that `pip install --target` filled."""
+    if _INSTALLED.match(path):
+        return _INSTALLED.sub("", path)
+    for folder in filter(None, sys.path[1:]):
+        start = os.path.join(os.path.abspath(folder), "")
+        if path.startswith(start) and _holds_packages(folder):
+            return path.removeprefix(start)
+    return None
+
+
+@functools.cache
 def short_name(path: str) -> str:
     """`train.py`, `torchvision/models/resnet.py`, or `cell`."""
-    if _CELL.match(path):
-        return "cell"
-    return _INSTALLED.sub("", path) if _INSTALLED.match(path) else os.path.basename(path)
+    return "cell" if _CELL.match(path) else _installed_name(path) or os.path.basename(path)
 
 
 @functools.cache
 def _owner(path: str) -> str:
     if path.startswith((*_PLUMBING, "<frozen")):
         return "plumbing"
-    if _INSTALLED.match(path):
-        return "plumbing" if short_name(path).startswith(_LAUNCHERS) else "library"
+    if name := _installed_name(path):
+        return "plumbing" if name.startswith(_LAUNCHERS) else "library"
     return "plumbing" if path.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
 
 
