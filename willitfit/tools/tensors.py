@@ -12,10 +12,13 @@ from .. import torch_private
 
 def live_instances(*classes: type) -> list[Any]:
     """Every object of these classes in the process. PyTorch alone makes 300,000 others, so it is slow."""
+    wanted, newest = set[type](), set(classes)
+    while newest:
+        wanted |= newest
+        newest = {subclass for kind in newest for subclass in type.__subclasses__(kind)} - wanted
     objects = gc.get_objects()
-    kinds = list(map(type, objects))  # not isinstance(), which would run the code of proxies
-    wanted = {kind for kind in set(kinds) if issubclass(kind, classes)}
-    return list(compress(objects, map(wanted.__contains__, kinds)))
+    # By exact type: isinstance() would run the code of every proxy object.
+    return list(compress(objects, map(wanted.__contains__, map(type, objects))))
 
 
 def cuda_tensors(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:

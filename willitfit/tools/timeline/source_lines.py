@@ -1,4 +1,4 @@
-"""Finds, in a stack of calls, the line that a reader would hold responsible."""
+"""Finds, in a stack of calls, the line that a reader would hold responsible. It does not import torch."""
 
 import functools
 import linecache
@@ -10,10 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-_PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
-_NN = os.path.dirname(torch.nn.__file__) + os.sep
+_OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _CELL = re.compile(r"<ipython-input-|.*[/\\]ipykernel_\d+[/\\]|.*[/\\]ipython-input-")
 _LAUNCHERS = ("IPython", "ipykernel", "tornado", "traitlets")
@@ -47,6 +44,18 @@ def _installed_name(path: str) -> str | None:
     return None
 
 
+def is_installed(path: str) -> bool:
+    """Whether a file is Python's, ours or an installed package's, and so not the user's own."""
+    return (
+        path.startswith((_OURS, sysconfig.get_path("stdlib") + os.sep)) or _installed_name(path) is not None
+    )
+
+
+@functools.cache
+def _in_torch(folder: str = "") -> str:
+    return os.path.join(sys.modules["torch"].__path__[0], folder, "")
+
+
 @functools.cache
 def short_name(path: str) -> str:
     """`train.py`, `torchvision/models/resnet.py`, or `cell`."""
@@ -55,17 +64,17 @@ def short_name(path: str) -> str:
 
 @functools.cache
 def _owner(path: str) -> str:
-    if path.startswith((*_PLUMBING, "<frozen")):
+    if path.startswith((_OURS, _in_torch(), "<frozen")):
         return "plumbing"
     if name := _installed_name(path):
         return "plumbing" if name.startswith(_LAUNCHERS) else "library"
-    return "plumbing" if path.startswith(sysconfig.get_path("stdlib") + os.sep) else "user"
+    return "plumbing" if is_installed(path) else "user"
 
 
 def builds_module(frames: list[dict[str, Any]]) -> bool:
     """Whether a stack, innermost first, is that of a layer making its weights or moving them to the GPU."""
     for frame in frames[:8]:
-        if frame["filename"].startswith(_NN):
+        if frame["filename"].startswith(_in_torch("nn")):
             return frame["name"] in ("__init__", "convert", "<lambda>")
     return False
 
