@@ -125,12 +125,13 @@ def test_a_script_that_spawns_its_ranks_runs_the_first_here_and_opens_no_socket(
     on_unused_card(
         DIST
         + """
-        import psutil
+        from pathlib import Path
 
         def main(rank, size):
             dist.init_process_group("nccl", "tcp://localhost:12355", rank=rank, world_size=size)
             dist.barrier()
-            ran.append((rank, dist.get_world_size(), psutil.Process().net_connections()))
+            sockets = [file for file in Path("/proc/self/fd").iterdir() if file.is_socket()]
+            ran.append((rank, dist.get_world_size(), sockets))
 
         ran, count = [], torch.cuda.device_count()
         torch.multiprocessing.spawn(main, (count,), count)
