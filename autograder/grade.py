@@ -1,153 +1,172 @@
-"""Grade a class. A submission passes through these modules, in order:
+"""Grade a class. Each stage hands plain data to the next, and none calls back:
 
-1. intake/       whose file is it, and which notebook counts
-2. merge         the answers in it, and the code that they need (with `statements`)
-3. execute       the master's tests on those answers (in `sandbox/`)
-4. gradebook     nbgrader's notebook and database (and `records`, for resuming)
-5. standings     status and score, after manual marks and `lateness`
-6. feedback      the student's page and the class report
-7. export        grades.csv and the instructor's sheet (with `sheets/` and `roster`)
+1. intake/    whose each file is, and the notebooks among them
+2. extract/   the notebook that counts, its answers, and the code that they need
+3. examine    the master's tests on those answers, in `sandbox/`; the outcome goes into `records`
+4. results/   scores, from the records and the manual marks; nbgrader's gradebook, feedback and pages
+5. sheets/    the instructor's sheet filled in, and what the LMS takes
 
-`batch` drives the first four for many students at once.
+Before that, `settings` and `roster` read what was given, and nothing is written until all of it is sound.
+`batch` drives stages 2 and 3 for many students at once.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from willitfit.errors import WillItFitError
 
 from .batch import Batch
-from .course import Master
+from .course import Master, lab_names
 from .examine import imported_modules
-from .intake.notebooks import Refused, Search
-from .intake.uploads import Identity, Upload, read_uploads, single_upload
+from .extract.answers import Merger
+from .intake.download import is_one_notebook, read_uploads, upload_of
+from .intake.uploads import Identity, Upload
+from .outputs import Outputs
 from .records import Records
-from .results.lateness import Policy, read_extensions
-from .roster import Roster
+from .results import written
+from .results.lateness import Policy
+from .results.scores import points_of
+from .roster import Names, Roster, Student
 from .sandbox.launcher import Launcher
-from .sandbox.session import Limits
+from .settings import Options, remembered
 from .sheets.layout import Sheet
-from .sheets.matching import match, read_matches
+from .sheets.matching import comparable_id
+from .text import plain, some
 
 if TYPE_CHECKING:
-    from .results.publish import Summary
-
-
-@dataclass
-class Options:
-    """The command's flags. Those about lateness stay as the last run had them if they are None."""
-
-    sheet: Path | None = None
-    column: str | None = None
-    sheet_points: float | None = None
-    matches: Path | None = None
-    due: str | None = None
-    timezone: str | None = None
-    late_penalty: str | None = None
-    extensions: Path | None = None
-    students: list[str] = field(default_factory=list)  # grade these again, and nobody else
-    jobs: int | None = None
-    sandbox: str = "auto"
-    limits: Limits = field(default_factory=Limits)
+    from .results.summary import Summary
 
 
 def grade(master: Master, source: Path, out: Path, options: Options) -> "Summary":
     if out.resolve() == source.resolve():
         raise WillItFitError("--out is the folder of submissions, which is never changed: name another")
-    sheet = Sheet(options.sheet, master.name, options.column, options.sheet_points) if options.sheet else None
-    uploads, records = _uploads(source, out), Records(out)
-    private = [master.path.parents[2], master.path.parents[1], source, out, *filter(None, [options.sheet])]
+    course, records = master.path.parents[2], Records(out)
+    labs = list(dict.fromkeys([master.name, *lab_names(course)]))
+    given = [path for path in (source, options.sheet, options.extensions) if path]
+    if options.matches and options.matches.resolve() != (out / "unmatched.csv").resolve():
+        given.append(options.matches)
+    private = [course, master.path.parents[1], out, *(path for path in given if path.exists())]
     launcher = Launcher(options.sandbox, options.limits, imported_modules(master), master.path, private)
-    with records.locked(), launcher:
-        settings = _settings(master, records.settings(), options, out / "unmatched.csv")
-        policy = Policy(**settings["lateness"])
-        policy.check()
-        for time in filter(None, (attempt.time for upload in uploads for attempt in upload.attempts)):
-            policy.check_comparable(time)
-        known = {record.who.student: record.who for record in records}
-        if _is_one_notebook(source) and options.students:
-            roster = Roster(list(known.values()), sheet, settings["matches"], {})
-            uploads[0].who, uploads[0].replacement = _owner(options.students, roster, known), source
-        known |= {upload.who.student: upload.who for upload in uploads}
-        roster = Roster(list(known.values()), sheet, settings["matches"], policy.extensions)
-        chosen = _chosen(uploads, roster, options.students)
-        records.save_settings(settings)
+    with Outputs(out) as outputs, launcher:
+        outputs.refuse_to_overwrite(given, options.sheet)
+        before = remembered(out, master.name, options)
+        settings = before.updated(options, out)
+        sheet = None
+        if options.sheet:
+            sheet = Sheet(
+                options.sheet, master.name, options.column, options.sheet_points, labs, before.column
+            )
+            settings.column = sheet.title
+        recorded = [Student.of(record) for record in records.oldest_first()]
+        uploads = _uploads(source, out, options, labs, recorded, sheet)
+        roster = Roster(recorded, uploads, sheet, settings.matches)
+        students = _chosen(roster, options.students, is_one_notebook(source))
+        for student, row in roster.extensions(before.lateness.extensions, False).items():
+            student.remembered_extension = row
+        for student, row in roster.extensions(settings.lateness.extensions, bool(options.extensions)).items():
+            student.extension = row
+        _check_times(students, settings.lateness)
 
-        with ThreadPoolExecutor(1) as starter, ExitStack() as leaving:
-            leaving.callback(launcher.stop)
-            batch = Batch(master, records, launcher, starter, forced=bool(options.students))
-            if any(records.of(upload.who.student) is None for upload in chosen):
-                batch.examiner()  # torch and the lab's own solutions load while nbgrader does
-            from .results.gradebook import opened
-            from .results.publish import publish
+        def find(alias: str) -> str | None:
+            student = roster.names.find(alias)
+            return student.id if student and (student.recorded or student.upload) else None
 
-            with opened(out, master) as book:
-                batch.grade_all(chosen, book, options.jobs)
-                return publish(master, batch.lab_digest, records, book, policy, roster)
+        written.read(out, points_of(master), find)
+        if options.students or not all(student.recorded for student in students):
+            launcher.start()  # torch loads while nbgrader does
+        import nbformat
 
+        from .authoring.release import handout_of
+        from .results import gradebook
+        from .results.publish import publish
+        from .results.summary import write_summary
+        from .sheets.deliver import deliver
 
-def _is_one_notebook(source: Path) -> bool:
-    if source.is_dir():
-        return False
-    with source.open("rb") as stream:
-        return stream.read(2) != b"PK" and source.suffix.lower() != ".zip"
+        handout = handout_of(nbformat.reads(json.dumps(master.notebook), as_version=4))
+        gradebook.check(out, master)
 
+        outputs.claim()
+        settings.save(out)
+        batch = Batch(master, records, launcher, forced=bool(options.students))
+        batch.run(students, Merger(master, handout.cells), options.jobs)
+        launcher.stop()
 
-def _uploads(source: Path, out: Path) -> list[Upload]:
-    if not source.is_file() and not source.is_dir():
-        raise WillItFitError(f"there is no folder or file {source}")
-    if not _is_one_notebook(source):
-        return read_uploads(source, out)
-    upload = single_upload(source)
-    try:
-        problems = [found.problem for found in Search().through(upload.attempts[0].files)]
-    except Refused as refusal:
-        raise WillItFitError(str(refusal)) from None
-    if problems != [""]:
-        raise WillItFitError(
-            f"{source} {problems[0] if problems else 'is not a notebook, a zip or a folder'}"
+        summary = publish(
+            master,
+            handout,
+            records,
+            written.read(out, points_of(master), find),  # again: someone may have marked meanwhile
+            policy=settings.lateness,
+            extensions={student.id: student.extension for student in students},
+            warnings=batch.warnings,
+            digests=(batch.lab_digest, batch.grader_digest),
+            book_url=settings.book_url,
         )
-    return [upload]
+        if unused := _unused_extensions(settings.lateness, roster, sheet):
+            summary.warnings.append(f"These extensions match NO upload: {some(unused, 20)}.")
+        deliver(summary, records, sheet, roster.matching, outputs)
+        write_summary(summary, outputs)
+        return summary
 
 
-def _owner(students: list[str], roster: Roster, known: dict[str, Identity]) -> Identity:
-    if len(students) > 1:
-        raise WillItFitError("one notebook belongs to one --student")
-    if student := roster.find(students[0]):
-        return known[student]
-    new = Identity(students[0], name=students[0], ids=students)
-    person = match(roster.sheet, [new], {}).people.get(new.student) if roster.sheet else None
-    if known and not person:  # a misspelt name would split one student in two
+def _uploads(
+    source: Path, out: Path, options: Options, labs: list[str], recorded: list[Student], sheet: Sheet | None
+) -> list[Upload]:
+    if options.owner:
+        return [upload_of(options.owner, source, out)]
+    names = [name for student in recorded for name in student.names]
+    names += [name for person in (sheet.people if sheet else []) for name in person.names]
+    uploads = read_uploads(source, out, labs, set(map(plain, names)))
+    if options.students and is_one_notebook(source):
+        if len(options.students) > 1:
+            raise WillItFitError("one notebook belongs to one --student")
+        uploads[0].who = _owner(options.students[0], recorded, sheet)
+        uploads[0].replacement = source
+    return uploads
+
+
+def _owner(alias: str, recorded: list[Student], sheet: Sheet | None) -> Identity:
+    """Whom `--student` names. The roster joins an id from the sheet to the record that fits the same row."""
+    if student := Names(recorded).find(alias):
+        return student.who
+    listed = {comparable_id(name) for person in (sheet.people if sheet else []) for name in person.names}
+    if recorded and comparable_id(alias) not in listed:  # a misspelt name would split one student in two
         raise WillItFitError(
-            f"--student {new.student!r} is not in grades.csv: use a name from there, or for a student "
+            f"--student {alias!r} is not in grades.csv: use a name from there, or for a student "
             "with no upload, an id from the --sheet"
         )
-    return next((known[name] for name, other in roster.matching.people.items() if other is person), new)
+    return Identity(alias, name=alias, ids=[alias])
 
 
-def _chosen(uploads: list[Upload], roster: Roster, aliases: list[str]) -> list[Upload]:
-    by_student = {upload.who.student: upload for upload in uploads}
-    for alias in aliases:
-        if roster.find(alias) not in by_student:
-            raise WillItFitError(f"--student {alias!r} is not in this download; grades.csv lists the names")
-    return [by_student[str(student)] for student in dict.fromkeys(map(roster.find, aliases))] or uploads
+def _chosen(roster: Roster, aliases: list[str], one_notebook: bool) -> list[Student]:
+    """Everyone who has or gets a record. With `--student`, the other uploads are left alone."""
+    if aliases and not one_notebook:
+        chosen = {alias: roster.names.find(alias) for alias in aliases}
+        for alias, student in chosen.items():
+            if not student or not student.upload:
+                raise WillItFitError(
+                    f"--student {alias!r} is not in this download; grades.csv lists the names"
+                )
+        for student in roster.students.values():
+            if student not in chosen.values():
+                student.upload = None
+    students = [student for student in roster.students.values() if student.recorded or student.upload]
+    return sorted(students, key=lambda student: student.who.student.casefold())
 
 
-def _settings(master: Master, earlier: dict[str, Any], options: Options, unmatched: Path) -> dict[str, Any]:
-    if earlier.get("lab", master.name) != master.name:
-        raise WillItFitError(
-            f"this --out holds the grades of {earlier['lab']}: give each lab a folder of its own"
-        )
-    lateness = {} if options.due == "none" else earlier.get("lateness", {})
-    for name in ("due", "timezone", "late_penalty"):
-        if (value := getattr(options, name)) not in (None, "none"):
-            lateness[name] = value
-    if options.extensions:
-        lateness["extensions"] = read_extensions(options.extensions)
-    matches = earlier.get("matches", {})
-    for path in filter(None, [unmatched if unmatched.exists() else None, options.matches]):
-        matches |= read_matches(path)
-    return {"lab": master.name, "lateness": lateness, "matches": matches}
+def _check_times(students: list[Student], policy: Policy) -> None:
+    for student in students:
+        attempts = student.upload.attempts if student.upload else []
+        for time in filter(None, [student.sheet_time, *(attempt.time for attempt in attempts)]):
+            policy.check_comparable(time)
+
+
+def _unused_extensions(policy: Policy, roster: Roster, sheet: Sheet | None) -> list[str]:
+    """One for a student who has not handed in yet is fine. A misspelt one would cost points."""
+    listed = {comparable_id(name) for person in (sheet.people if sheet else []) for name in person.names}
+    return [
+        alias
+        for alias in policy.extensions
+        if not roster.names.candidates(alias) and comparable_id(alias) not in listed
+    ]

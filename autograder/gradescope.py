@@ -1,10 +1,8 @@
 """A Gradescope autograder: `write_zip` packs it, and `main` is what runs in Gradescope's container."""
 
-import contextlib
 import importlib.metadata
 import io
 import json
-import shutil
 import sys
 import tempfile
 import zipfile
@@ -13,29 +11,46 @@ from typing import Any
 
 import willitfit
 from willitfit.errors import WillItFitError
+from willitfit.write_whole import write_whole
 
 from .course import Master, load_master
-from .grade import Options, grade
-from .records import Record, Records, write_whole
+from .grade import grade
+from .intake.uploads import Identity
+from .records import Record, Records
+from .results.feedback import explanation
+from .results.questions import Book
+from .results.scores import earned
 from .sandbox import confinement
-from .verdict import Verdict
+from .settings import Options
 
 _SCRIPTS = Path(__file__).with_name("templates") / "gradescope"
-_NEEDED = ["torch", "torchvision", "numpy", "matplotlib", "nvidia-ml-py", "tqdm", "nbgrader", "jupytext"]
-_NEEDED += ["ipython", "psutil", "pyyaml"]
 _PINNED = ("torch", "torchvision", "nbgrader")  # the rest change no figure, and may need a newer Python
+_CANNOT_RUN = "the autograder could not finish, through no fault of yours"
 
 
 def _requirements() -> str:
-    """The versions installed here, so that Gradescope's figures are this machine's."""
-    pins = {}
-    for name in _PINNED:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            pins[name] = "==" + importlib.metadata.version(name).partition("+")[0]
-    return "".join(f"{name}{pins.get(name, '')}\n" for name in _NEEDED)
+    """What this package needs, with the versions installed here where they decide a figure."""
+    try:
+        lines = [line.partition(";") for line in importlib.metadata.requires("willitfit") or []]
+        needed = [name for name, _, marker in lines if "extra" not in marker or "instructor" in marker]
+        pins = [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in _PINNED]
+    except importlib.metadata.PackageNotFoundError as error:
+        raise WillItFitError(
+            f"{error.name} is not installed: in the course checkout, run pip install '.[instructor]'"
+        ) from None
+    return "".join(f"{line}\n" for line in [*pins, *needed])
+
+
+def _is_autograder(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return "run_autograder" in archive.namelist()
 
 
 def write_zip(master: Master, target: Path, visibility: str) -> None:
+    if target.exists() and not _is_autograder(target):
+        raise WillItFitError(f"{target} exists, and is no autograder: name another --out")
     settings = {"format": 1, "lab": master.name, "visibility": visibility}
     files = {script.name: script.read_bytes() for script in _SCRIPTS.iterdir()}
     files["requirements.txt"] = _requirements().encode()
@@ -57,45 +72,65 @@ def write_zip(master: Master, target: Path, visibility: str) -> None:
     write_whole(target, packed.getvalue())
 
 
-def _explanation(verdict: Verdict) -> str:
-    if verdict.passed:
-        return "Every check passed."
-    parts = [("", verdict.message), ("Likely cause: ", verdict.cause), ("Read: ", verdict.section)]
-    return "\n".join(title + text for title, text in parts if text)
-
-
-def _without_score(cause: str) -> dict[str, Any]:
+def _notice(name: str, text: str) -> dict[str, Any]:
+    """A failed test worth nothing, which the student sees whatever the visibility."""
     return {
-        "output": f"Not graded: {cause}. Hand in again, or tell your instructor.",
+        "name": name,
+        "status": "failed",
+        "output": text,
         "output_format": "text",
+        "visibility": "visible",
+    }
+
+
+def _not_graded(cause: str) -> dict[str, Any]:
+    """Gradescope discards results that have no score, so this has 0 and says that it is no grade."""
+    text = f"Not graded: {cause}. The 0 is not your grade. Hand in again, or tell your instructor."
+    return {
+        "score": 0,
+        "output": text,
+        "output_format": "text",
+        "stdout_visibility": "hidden",
+        "tests": [_notice("Not graded", text)],
     }
 
 
 def results_of(master: Master, record: Record, visibility: str) -> dict[str, Any]:
-    """Gradescope's results.json. What could not be graded has no score, so it shows as an error."""
-    reviews = [f"{name}: {verdict.review}" for name, verdict in record.verdicts.items() if verdict.review]
-    if reviews or not record.verdicts:
-        return _without_score("; ".join(reviews) or record.problem or "the upload is empty")
-    tests = [
-        {
-            "name": question.name,
-            "score": question.points * record.verdicts[question.name].passed,
-            "max_score": question.points,
-            "output": _explanation(record.verdicts[question.name]),
-            "output_format": "text",
-            "visibility": visibility,
-        }
-        for question in master.questions
-    ]
+    """Gradescope's results.json."""
+    if not record.verdicts:
+        return _not_graded(record.problem or "the upload is empty")
+    tests, undecided, book = [], [], Book(master.path.parents[2])
+    for question in master.questions:
+        verdict = record.verdicts[question.name]
+        if (score := earned(question.points, verdict)) is None:
+            undecided.append(question.name)
+            output = "Not graded yet: your instructor has to look at this answer."
+        else:
+            output = "Every check passed." if verdict.passed else "\n".join(explanation(verdict, book))
+        shown = {"output": output, "output_format": "text", "visibility": visibility}
+        tests.append({"name": question.name, "score": score or 0, "max_score": question.points, **shown})
     lines = [f"Your notebook was read, and measured on a {record.device}."]
-    lines += ["A person marks the written answer."] * bool(master.written)
-    lines += record.notes if visibility == "visible" else []
+    if undecided:
+        lines.append(f"Not graded yet: {', '.join(undecided)}. The score is not final: tell your instructor.")
+        tests.append(_notice("Needs review", lines[-1]))
+    if master.written:
+        lines.append("A person marks the written answer.")
+    if visibility == "visible":
+        lines += record.notes
     return {
         "output": "\n".join(lines),
         "output_format": "text",
         "stdout_visibility": "hidden",
         "tests": tests,
     }
+
+
+def _uploader(root: Path) -> Identity:
+    try:
+        user = json.loads((root / "submission_metadata.json").read_bytes())["users"][0]
+    except (OSError, ValueError, LookupError):  # a test run by staff has none
+        user = {}
+    return Identity("student", "folder", ids=[str(user[key]) for key in ("sid", "email") if user.get(key)])
 
 
 def _sandbox(root: Path) -> str:
@@ -111,21 +146,21 @@ def _sandbox(root: Path) -> str:
 def main(root: Path) -> int:
     """Grade `root`/submission into `root`/results/results.json."""
     settings = json.loads((root / "source" / "settings.json").read_text())
-    (root / "results").mkdir(exist_ok=True)
+    path = root / "results" / "results.json"
+    # Gradescope kills a run that takes too much time or memory, and then shows this.
+    write_whole(path, json.dumps(_not_graded(_CANNOT_RUN), indent=1))
     with tempfile.TemporaryDirectory() as scratch:
-        submissions, out = Path(scratch, "submissions"), Path(scratch, "out")
         try:
             master = load_master(root / "source" / "course", settings["lab"])
-            shutil.copytree(root / "submission", submissions / "submission", symlinks=True)
-            grade(master, submissions, out, Options(sandbox=_sandbox(root)))
-            results = results_of(master, next(iter(Records(out))), settings["visibility"])
+            options = Options(sandbox=_sandbox(root), owner=_uploader(root))
+            summary = grade(master, root / "submission", Path(scratch), options)
         except (WillItFitError, OSError) as error:
             print(error, file=sys.stderr)
-            results = _without_score("the autograder could not run, through no fault of yours")
-    write_whole(root / "results" / "results.json", json.dumps(results, indent=1))
-    if "tests" not in results:  # Gradescope may discard such results, and it always shows staff the log
-        print(results["output"], file=sys.stderr)
-        return 1
+            return 1
+        results = results_of(master, next(iter(Records(Path(scratch)))), settings["visibility"])
+    write_whole(path, json.dumps(results, indent=1))
+    for review in summary.standings[0].reviews:  # only staff see the log
+        print(f"Needs review: {review}", file=sys.stderr)
     return 0
 
 

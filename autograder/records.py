@@ -1,47 +1,93 @@
-"""What the output folder remembers between runs: one record a student, each written in one step."""
+"""What the output folder remembers between runs: one record a student, each written in one step.
 
-import fcntl
+A record holds everything automatic about a submission. The gradebook, the feedback and the sheets
+are written from the records, and never the other way round.
+"""
+
 import hashlib
 import json
-import os
 import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from willitfit.errors import WillItFitError
+from willitfit.write_whole import write_whole
 
 from .intake.uploads import Identity
 from .verdict import Verdict
 
 FORMAT = 1
+DAMAGED = "the record of this student is damaged"
+
+
+@dataclass
+class Listing:
+    """What the instructor's sheet says of a student."""
+
+    name: str = ""
+    ids: dict[str, str] = field(default_factory=dict)  # by column; "participant" is Moodle's number
+    extended_to: str = ""  # the date of an extension that was granted in Moodle, as the sheet spells it
+    draft: bool = False  # Moodle has the files, and the student did not press Submit
+
+
+@dataclass
+class Written:
+    text: str = ""  # empty if nothing was written
+    pictures: list[str] = field(default_factory=list)  # as data: addresses
 
 
 @dataclass
 class Record:
     who: Identity
-    fingerprint: str = ""  # of the notebook, the lab, the grader and the limits; empty means "try again"
-    lab_digest: str = ""
-    work_digest: str = ""
-    time: str = ""
+    id: str = ""  # in the gradebook and in paths; it stays when the student's name changes
+    aliases: list[str] = field(default_factory=list)  # the names and ids that the student has had
+    absorbed: list[str] = field(default_factory=list)  # ids of other records that were this student's
+    listing: Listing = field(default_factory=Listing)
+
+    origin: str = ""  # the upload's name in the download, from which the LMS's name for feedback is made
+    serial: int = 0  # see Upload.serial
+    newest: str = ""  # the time of the last attempt, if the download gives it
+    time: str = ""  # of the attempt that counts
+    time_doubt: str = ""  # why that is unknown, though it should be known
     late: bool = False
-    device: str = ""
-    problem: str = ""  # why nothing could be run
-    notes: list[str] = field(default_factory=list)
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
-    marked_before_change: bool = False
+    typed_time: str | None = None  # the `submitted` time in --extensions
+    outdated_time: str = ""  # one that was typed for an earlier upload
     replaces: str = ""  # the work digest of the upload that the instructor's copy stands in for
+
+    work_digest: str = ""
+    earlier_work_digest: str = ""
+    problem: str = ""  # why nothing could be run
+    notes: list[str] = field(default_factory=list)  # on how the upload was read and run
+    remarks: list[str] = field(default_factory=list)  # for the instructor alone
+    answers: dict[str, str] = field(default_factory=dict)
+    written: dict[str, Written] = field(default_factory=dict)
+    own_cells: list[list[str]] = field(default_factory=list)  # the kind and the text of each added cell
+
+    fingerprint: str = ""  # of the notebook and of how it was graded; empty means "try again"
+    lab_digest: str = ""
+    grader_digest: str = ""
+    device: str = ""
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    run_notes: list[str] = field(default_factory=list)  # those of `notes` that came with the verdicts
+    marked_before_change: bool = False  # only in records that have no `earlier_work_digest`
+
+    def __post_init__(self) -> None:
+        self.id = self.id or safe_id(self.who.student)
 
     @property
     def submitted(self) -> bool:
         return bool(self.verdicts or self.problem)
 
+    @property
+    def damaged(self) -> bool:
+        return self.problem == DAMAGED
+
 
 def safe_id(student: str) -> str:
-    """The student's id in the gradebook, which nbgrader also uses in paths and web addresses."""
+    """A name as nbgrader can use it in paths and web addresses."""
     if re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,99}", student):
         return student
     plain = "".join(c for c in unicodedata.normalize("NFKD", student) if not unicodedata.combining(c))
@@ -49,15 +95,8 @@ def safe_id(student: str) -> str:
     return f"{readable}-{hashlib.sha256(student.encode()).hexdigest()[:8]}"
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """Whenever the process is killed, `path` holds either the old content or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
-    os.replace(partial, path)
-
-
-def _read(path: Path) -> dict[str, Any] | None:
+def read_state(path: Path) -> dict[str, Any] | None:
+    """One of our JSON files, or None if it is missing or damaged."""
     try:
         data = json.loads(path.read_bytes())
         version = data.pop("format")
@@ -70,47 +109,43 @@ def _read(path: Path) -> dict[str, Any] | None:
     return data
 
 
+def write_state(path: Path, data: dict[str, Any]) -> None:
+    write_whole(path, json.dumps({"format": FORMAT, **data}, indent=1))
+
+
 class Records:
     def __init__(self, out: Path) -> None:
-        self.out, self._folder, self._settings = out, out / "records", out / "grading.json"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        if not self.out.exists():  # it may lie in a course that is about to be published
-            write_whole(self.out / ".gitignore", "*\n")
-        with open(self.out / ".lock", "w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise WillItFitError(f"another run is grading into {self.out}: wait for it to end") from None
-            yield
-
-    def settings(self) -> dict[str, Any]:
-        settings = _read(self._settings)
-        if settings is None and self._settings.exists():
-            raise WillItFitError(f"{self._settings} is damaged: delete it, and give the due date again")
-        return settings or {}
-
-    def save_settings(self, settings: dict[str, Any]) -> None:
-        write_whole(self._settings, json.dumps({"format": FORMAT, **settings}, indent=1))
+        self.out, self._folder = out, out / "records"
 
     def save(self, record: Record) -> None:
-        path = self._folder / f"{safe_id(record.who.student)}.json"
-        write_whole(path, json.dumps({"format": FORMAT, **asdict(record)}))
+        if not record.damaged:
+            write_state(self._folder / f"{record.id}.json", asdict(record))
 
-    def replacement_path(self, student: str, lab: str) -> Path:
+    def retire(self, absorbed: str) -> None:
+        """Set aside a record that another has taken over."""
+        if (path := self._folder / f"{absorbed}.json").exists():
+            path.replace(path.with_suffix(".absorbed"))
+
+    def replacement_path(self, record_id: str, lab: str) -> Path:
         """Where a notebook that the instructor gave in place of an upload is kept."""
-        return self.out / "replacements" / safe_id(student) / f"{lab}.ipynb"
+        return self.out / "replacements" / record_id / f"{lab}.ipynb"
 
-    def of(self, student: str) -> Record | None:
-        return self._load(self._folder / f"{safe_id(student)}.json")
+    def of(self, record_id: str) -> Record | None:
+        path = self._folder / f"{record_id}.json"
+        return self._load(path) if path.exists() else None
 
     def __iter__(self) -> Iterator[Record]:
-        return filter(None, map(self._load, sorted(self._folder.glob("*.json"))))
+        return map(self._load, sorted(self._folder.glob("*.json")))
 
-    def _load(self, path: Path) -> Record | None:
-        if (data := _read(path)) is None:
-            return None
-        verdicts = {name: Verdict(**verdict) for name, verdict in data["verdicts"].items()}
-        data.update(who=Identity(**data["who"]), verdicts=verdicts)
-        return Record(**data)
+    def oldest_first(self) -> Iterator[Record]:
+        return map(self._load, sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime))
+
+    def _load(self, path: Path) -> Record:
+        data: Any = read_state(path)
+        try:
+            data["who"], data["listing"] = Identity(**data["who"]), Listing(**data.get("listing", {}))
+            data["verdicts"] = {name: Verdict(**verdict) for name, verdict in data["verdicts"].items()}
+            data["written"] = {name: Written(**answer) for name, answer in data.get("written", {}).items()}
+            return Record(**data | {"id": path.stem})
+        except (KeyError, TypeError, AttributeError):
+            return Record(Identity(path.stem), path.stem, problem=DAMAGED)

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, field
 
 from ..intake.files import File
+from ..intake.lms import CANVAS
 from ..intake.notebooks import Found, Refused, Search, StudentCell
 from ..intake.uploads import Attempt, Upload
+from ..text import some
 from .answers import Merger, Work
-
-_NAMED = 4  # files that a note names before it only counts them
 
 
 @dataclass
@@ -18,6 +18,7 @@ class Choice:
     work: Work | None = None
     problem: str = ""  # why a person has to look; with no work and no problem, nothing was handed in
     notes: list[str] = field(default_factory=list)
+    origin: str = ""  # the file or folder of the download that holds the notebook
 
 
 @dataclass
@@ -36,43 +37,46 @@ class _Candidate:
 
     @property
     def rank(self) -> tuple:
-        """Among the notebooks of one attempt: the most work, then "(2)" over "(1)", then the newest."""
+        """Among the notebooks of one attempt: the most work, then the later upload or copy."""
         file, work = self.found.file, self.work
         copy = re.search(r"(?:\((\d{1,9})\)|-(\d{1,2}))\.\w+$", file.name)
         amount = work.answered, sum(map(bool, work.written.values()))
         number = int(copy[1] or copy[2]) if copy else 0
-        return bool(work.answered), not self.is_checkpoint, amount, number, file.modified, file.name
+        canvas = CANVAS.fullmatch(file.parts[0])
+        later = int(canvas["attachment"] or 0) if canvas else 0, number, file.modified
+        return bool(work.answered), not self.is_checkpoint, amount, later, file.name
 
 
 def _is_checkpoint(file: File) -> bool:
     return ".ipynb_checkpoints" in file.parts
 
 
-def _some(texts: list[str]) -> str:
-    more = f" and {len(texts) - _NAMED} more" if len(texts) > _NAMED else ""
-    return ", ".join(texts[:_NAMED]) + more
+def _may_be_the_work(file: File) -> bool:
+    return not _is_checkpoint(file) and not file.name.lower().endswith(".py")
 
 
 def choose(upload: Upload, merger: Merger) -> Choice:
     attempts, search = upload.attempts, Search()
+    if upload.problem:
+        return Choice(attempts[0], problem=upload.problem)
     if ordered := all(attempt.order is not None for attempt in attempts):
         attempts = sorted(attempts, key=lambda attempt: attempt.order, reverse=True)
     candidates: list[_Candidate] = []  # the best first
     unusable: list[str] = []
     for attempt in attempts:
         try:
-            found = list(search.through(attempt.files))
+            found = attempt.notebooks or list(search.through(attempt.files))
         except Refused as refusal:
             return Choice(attempt, problem=f"refused: {refusal}")
         read = [_Candidate(attempt, one, merger.merge(one.cells)) for one in found if not one.problem]
         ours = sorted((one for one in read if one.work.belongs), key=lambda one: one.rank, reverse=True)
         problems = [f"{one.file.name} {one.problem}" for one in found if one.problem]
-        # Neither an old save nor an earlier attempt stands in for work that cannot be read.
-        # Canvas numbers each file apart, so there a script may have come with the notebook.
-        beside = upload.who.lms == "Canvas" and all("Python script" in problem for problem in problems)
-        if problems and not beside and not any(one.work.answered and not one.is_checkpoint for one in ours):
-            older = "; an earlier attempt was not graded in its place" * (attempt is not attempts[-1])
-            return Choice(attempt, problem=_some(problems) + older)
+        # Neither an old save, an earlier attempt nor a partial copy stands in for what cannot be read.
+        answered = max((one.work.answered for one in ours if not one.is_checkpoint), default=0)
+        damaged = any(one.problem and _may_be_the_work(one.file) for one in found)
+        if problems and (not answered or (damaged and answered < len(merger.master.questions))):
+            older = "" if attempt is attempts[-1] else "; an earlier attempt was not graded in its place"
+            return Choice(attempt, problem=some(problems) + older)
         foreign = [one.found.file.name for one in read if not one.work.belongs and not one.is_checkpoint]
         unusable += [*problems, *(f"{name} is not the {merger.master.name} lab" for name in foreign)]
         candidates += ours
@@ -81,15 +85,16 @@ def choose(upload: Upload, merger: Merger) -> Choice:
 
     solved = [one for one in candidates if one.work.answered]
     if not ordered and len(attempts) > 1 and len({one.content for one in solved}) > 1:
-        names = _some([one.found.file.name for one in solved])
+        names = some([one.found.file.name for one in solved])
         return Choice(attempts[0], problem=f"the latest attempt is unknown, for want of dates: {names}")
     if not solved and (unusable or not candidates):
         others = [file.name for attempt in attempts for file in attempt.files if file.open]
-        none = f"no notebook among {_some(others)}" if others else ""
-        return Choice(attempts[0], problem=_some(unusable) or none)
+        none = f"no notebook among {some(others)}" if others else ""
+        return Choice(attempts[0], problem=some(unusable) or none)
     best = (solved or candidates)[0]
     notes = _account(best, candidates, unusable, attempts, merger.master.path.name)
-    return Choice(best.attempt, best.found.cells, best.work, notes=notes + best.work.notes)
+    notes += best.work.notes
+    return Choice(best.attempt, best.found.cells, best.work, notes=notes, origin=best.found.file.parts[0])
 
 
 def _account(
@@ -105,9 +110,9 @@ def _account(
     as_expected = re.search(rf"(^|/|\d_){re.escape(usual)}$", file.name) and ".zip/" not in file.name.lower()
     if passed_over or unusable or len(attempts) > 1 or not as_expected:
         latest = len(attempts) > 1 and best.attempt is attempts[0]
-        notes.append(f"graded {file.name}" + f", the latest of {len(attempts)} attempts" * latest)
+        notes.append(f"graded {file.name}" + (f", the latest of {len(attempts)} attempts" if latest else ""))
     if passed_over or unusable:
-        notes.append(f"passed over: {_some(passed_over + unusable)}")
+        notes.append(f"passed over: {some(passed_over + unusable)}")
     if best.found.repair:
         notes.append(f"{file.name} {best.found.repair}")
     return notes

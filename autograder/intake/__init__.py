@@ -1,5 +1,5 @@
-"""Stage 1: from a download to one notebook per student. Uploads are read in place and never changed.
+"""Stage 1: from a download to each student's notebooks. Uploads are read in place and never changed.
 
-`files` lists a folder or a zip, `uploads` says whose each file is, `notebooks` finds the notebooks
-among one student's files, and `choice` picks the one that counts.
+`download` says whose each of the `files` is, by the names that an `lms` gives or by `folders`, and
+returns `uploads`. `notebooks` finds the notebooks in one of them.
 """

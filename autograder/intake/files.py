@@ -1,7 +1,9 @@
 """The files in a folder or a zip, listed without unpacking anything, and the limits on them."""
 
+import contextlib
 import functools
 import io
+import lzma
 import os
 import re
 import stat
@@ -37,6 +39,7 @@ class File:
     modified: datetime
     open: Callable[[], IO[bytes]] | None  # None for a folder
     refusal: str = ""  # why the upload that holds it cannot be accepted
+    path: Path | None = None  # unless it is in a zip
 
     @property
     def name(self) -> str:
@@ -57,18 +60,16 @@ def _text(name: str) -> str:
     return os.fsencode(name).decode(errors="replace")
 
 
-def in_folder(root: Path, skip: Path) -> list[File]:
+def in_folder(root: Path, skip: Path, one_student: bool = False) -> list[File]:
     """Everything under `root` but the folder `skip`. Links to folders are not followed."""
     files: list[File] = []
-    real_root, waiting = root.resolve(), [root.resolve()]
-    while waiting:
-        for path in sorted(waiting.pop().iterdir()):
-            parts = tuple(map(_text, path.relative_to(real_root).parts))
-            if _is_litter(parts) or path == skip:
-                continue
-            files.append(file := on_disk(path, parts, real_root / path.relative_to(real_root).parts[0]))
-            if file.open is None and not file.refusal and not path.is_symlink():
-                waiting.append(path)
+    real_root = root.resolve()
+    for parent, folders, names in os.walk(real_root):
+        folders[:] = sorted(n for n in folders if not _is_litter((n,)) and Path(parent, n) != skip)
+        for path in (Path(parent, name) for name in [*folders, *sorted(names)] if not _is_litter((name,))):
+            parts = path.relative_to(real_root).parts
+            home = real_root if one_student else real_root / parts[0]
+            files.append(on_disk(path, tuple(map(_text, parts)), home))
         if len(files) > DOWNLOAD_ENTRIES:
             raise WillItFitError(
                 f"{root} holds more than {DOWNLOAD_ENTRIES:,} files: is it the right folder?"
@@ -86,17 +87,15 @@ def on_disk(path: Path, parts: tuple[str, ...], home: Path) -> File:
     except OSError as error:
         return File(parts, 0, datetime.min, None, f"cannot be read ({error.strerror})")
     opener = (lambda: path.open("rb")) if stat.S_ISREG(info.st_mode) else None
-    return File(parts, info.st_size, datetime.fromtimestamp(info.st_mtime), opener)
+    return File(parts, info.st_size, datetime.fromtimestamp(info.st_mtime), opener, path=path)
 
 
 def in_zip(archive: zipfile.ZipFile, prefix: tuple[str, ...] = ()) -> Iterator[File]:
     for info in archive.infolist():
         name = info.filename
         if not info.flag_bits & _UTF8_FLAG:  # macOS and some servers write UTF-8 without saying so
-            try:
+            with contextlib.suppress(UnicodeError):
                 name = name.encode("cp437").decode()
-            except UnicodeError:
-                name = info.filename
         parts = tuple(part for part in re.split(r"[/\\]", name) if part not in ("", "."))
         refusal = ""
         if ".." in parts or re.match(r"[/\\]|[A-Za-z]:[/\\]", name):
@@ -129,3 +128,35 @@ def in_download(path: Path) -> list[File]:
 
 def in_nested_zip(data: bytes, prefix: tuple[str, ...]) -> list[File]:
     return list(in_zip(zipfile.ZipFile(io.BytesIO(data)), prefix))
+
+
+def in_member_zip(file: File) -> list[File]:
+    """The files in a zip that may be a whole download. If it cannot be read, its owner is told later."""
+    try:
+        if file.path and file.open:
+            return in_download(file.path)
+        data = file.read(ZIP_BYTES) if file.size_bytes <= ZIP_BYTES else b""
+        return in_nested_zip(data, ()) if entries_in(data) <= UPLOAD_ENTRIES else []
+    except (WillItFitError, lzma.LZMAError, *READ_ERRORS):
+        return []
+
+
+def start_of(file: File) -> bytes:
+    try:
+        return file.read(MiB)
+    except (lzma.LZMAError, *READ_ERRORS):
+        return b""
+
+
+def is_work(file: File) -> bool:
+    """Whether a file may be someone's submission, and not a list or a page that came with the download."""
+    top = file.parts[0].lower()
+    if file.refusal:
+        return True
+    if top.startswith("."):
+        return False
+    if file.parts[1:]:
+        return True
+    if top in ("index.html", "readme.md", "readme.txt") or top.endswith((".csv", ".xlsx", ".tsv", ".log")):
+        return False
+    return not top.endswith((".json", ".txt")) or ".ipynb" in top or b'"cells"' in start_of(file)

@@ -1,4 +1,4 @@
-"""Find the notebooks among a student's files by their content, and keep only their cells' text."""
+"""Find the notebooks among a student's files by their content, and keep their text and pictures."""
 
 import json
 import lzma
@@ -9,6 +9,7 @@ from typing import Any
 
 from willitfit.units import MiB, format_bytes
 
+from ..text import decoded
 from . import files
 from .files import File
 
@@ -38,6 +39,7 @@ class StudentCell:
     id: str = ""
     grade_id: str = ""
     is_answer: bool = False
+    attachments: tuple[tuple[str, str], ...] = ()  # pasted pictures: the name, and the data: address
 
 
 @dataclass(frozen=True)
@@ -56,19 +58,22 @@ def _get(value: Any, *keys: str) -> Any:
     return value
 
 
+def _attachments(bundles: Any) -> Iterator[tuple[str, str]]:
+    for name, bundle in bundles.items() if isinstance(bundles, dict) else ():
+        for kind, data in bundle.items() if isinstance(bundle, dict) else ():
+            lines = data if isinstance(data, list) else [data]
+            yield name, f"data:{kind};base64,{''.join(''.join(map(str, lines)).split())}"
+
+
 def parse(data: bytes) -> tuple[list[StudentCell], str]:
     """The cells, and what had to be repaired. The schema is not enforced: Colab does not keep to it."""
     if not data.strip():
         raise ValueError("is empty")
     if data.count(b"[") + data.count(b"{") > _JSON_CONTAINERS or data.count(b",") > 5 * _JSON_CONTAINERS:
         raise Refused(f"has more than {_JSON_CONTAINERS:,} parts: clear its outputs")
-    repair = ""
     try:
-        try:
-            notebook = json.loads(data, strict=False)
-        except UnicodeDecodeError:
-            notebook = json.loads(data.decode("cp1252", errors="replace"), strict=False)
-            repair = "was not UTF-8 and was read as Windows-1252"
+        text, encoding = decoded(data)
+        notebook = json.loads(text, strict=False)
     except (ValueError, RecursionError):
         raise ValueError(
             "is cut short or damaged" if _LIKE_JSON.match(data) else "is not a notebook"
@@ -92,12 +97,13 @@ def parse(data: bytes) -> tuple[list[StudentCell], str]:
                 str(_get(cell, "id") or _get(cell, "metadata", "id") or ""),
                 str(_get(grading, "grade_id") or ""),
                 kind == "code" and bool(_get(grading, "solution")),
+                tuple(_attachments(_get(cell, "attachments"))),
             )
         )
     code = "\n".join(cell.source for cell in cells if cell.kind == "code")
     if len(code) > CODE_BYTES or code.count("\n") + code.count(";") > CODE_LINES:
         raise Refused(f"has more than {format_bytes(CODE_BYTES)} or {CODE_LINES:,} lines of code")
-    return cells, repair
+    return cells, "" if encoding.startswith("utf") else f"was not UTF-8 and was read as {encoding}"
 
 
 class Search:

@@ -1,85 +1,109 @@
-"""Stage 6: a page for each student, and one report on the class. Neither holds any test's source."""
+"""What a student is told, as a page, a notebook or text: never a test's source or a review's reason."""
 
-import functools
-import re
-from collections import Counter
+import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import jinja2
 
 from willitfit.units import format_bytes
+from willitfit.write_whole import write_whole
 
-from ..course import Master
-from ..records import Record, safe_id, write_whole
-from .gradebook import Mark
-from .scores import GRADED, NEEDS_REVIEW, NOT_SUBMITTED, Standing, points_of
-
-_MOST_BARS = 20
-
-
-@functools.cache
-def _template(name: str) -> jinja2.Template:
-    loader = jinja2.FileSystemLoader(Path(__file__).parents[1] / "templates")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"bytes": format_bytes, "points": lambda value: f"{round(value, 2):g}"}
-    return environment.get_template(name)
+from ..records import Record
+from ..verdict import Verdict
+from .autograded import as_text, new_cell
+from .pages import points_text, render
+from .questions import Book, QuestionText
+from .scores import Standing
 
 
-def feedback_path(student: str, lab: str) -> str:
-    return f"feedback/{safe_id(student)}/{lab}/{lab}.html"
+def feedback_path(record_id: str, lab: str) -> str:
+    return f"feedback/{record_id}/{lab}/{lab}.html"
 
 
-def write_feedback(
-    out: Path, master: Master, record: Record, marks: dict[str, Mark], standing: Standing
-) -> None:
-    page = _template("feedback.html").render(
-        lab=master.name, points=points_of(master), record=record, marks=marks, standing=standing
-    )
-    write_whole(out / feedback_path(standing.student, master.name), page)
+def staff_path(record_id: str) -> str:
+    return f"students/{record_id}.html"
 
 
-class ClassReport:
-    """Counts as students go by, so that no record has to be kept."""
+def explanation(verdict: Verdict, book: Book) -> list[str]:
+    """Why a question failed, as lines of text."""
+    lines = [verdict.message]
+    if verdict.cause:
+        lines.append(f"Likely cause: {verdict.cause}")
+    for figure in verdict.figures:
+        if not figure["held"]:
+            measured, allowed = (format_bytes(figure[key]) for key in ("measured_bytes", "allowed_bytes"))
+            lines.append(f"{figure['label']}: yours {measured}, against {allowed}")
+    if verdict.section:
+        lines.append(f"Read: {' '.join(book.reading(verdict.section))}".strip())
+    return lines
 
-    def __init__(self, master: Master) -> None:
-        self._master = master
-        self._tried: Counter[str] = Counter()
-        self._passed: Counter[str] = Counter()
-        self._failures: Counter[tuple[str, str]] = Counter()
-        self._examples: dict[tuple[str, str], str] = {}
 
-    def count(self, record: Record) -> None:
-        for name, verdict in record.verdicts.items():
-            if verdict.review:
+@dataclass(frozen=True)
+class Feedback:
+    lab: str
+    questions: dict[str, QuestionText]
+    book: Book
+
+    @property
+    def max_score(self) -> float:
+        return sum(question.points for question in self.questions.values())
+
+    def write_pages(self, out: Path, record: Record, standing: Standing) -> None:
+        """The student's page, and the instructor's, which adds the reviews and all the code that ran."""
+        for path, staff in ((feedback_path(record.id, self.lab), False), (staff_path(record.id), True)):
+            page = render(
+                "feedback.html",
+                **vars(self),
+                max_score=self.max_score,
+                record=record,
+                standing=standing,
+                staff=staff,
+                out=out,
+                student_page=feedback_path(record.id, self.lab),
+            )
+            write_whole(out / path, page)
+
+    def _headline(self, standing: Standing) -> str:
+        parts = [f"Lab {self.lab}: {points_text(standing.score or 0)} / {points_text(self.max_score)}"]
+        if standing.pending:
+            parts.append("So far: the written answer is still to be marked")
+        if standing.lateness:
+            parts.append(standing.lateness[0].upper() + standing.lateness[1:])
+        return ". ".join(parts) + "."
+
+    def _result(self, record: Record, standing: Standing, name: str) -> tuple[str, list[str]]:
+        """A question's line, and what else there is to say of it."""
+        mark, question, verdict = standing.marks[name], self.questions[name], record.verdicts.get(name)
+        score = "pending" if mark.score is None else points_text(mark.score)
+        failed = verdict and not verdict.passed and not verdict.review and mark.score != question.points
+        details = explanation(verdict, self.book) if verdict and failed else []
+        if mark.comment:
+            details.append(f"Comment: {mark.comment}")
+        return f"{question.title}: {score} / {points_text(question.points)}", details
+
+    def text(self, record: Record, standing: Standing) -> list[str]:
+        lines = [self._headline(standing)]
+        for name in standing.marks:
+            line, details = self._result(record, standing, name)
+            lines += [line, *details]
+        return lines
+
+    def notebook(self, record: Record, standing: Standing) -> str:
+        cells = [("markdown", f"# Feedback\n\n{as_text(self._headline(standing))}")]
+        for name in standing.marks:
+            line, details = self._result(record, standing, name)
+            if not details:
+                cells.append(("markdown", f"**{line}**"))
                 continue
-            self._tried[name] += 1
-            self._passed[name] += verdict.passed
-            if not verdict.passed:
-                first_line = verdict.message.partition("\n")[0][:200]
-                error = re.match(r"\w+(Error|Exception)\b", first_line)
-                kind = error[0] if error else verdict.cause or re.sub(r"\d[\d.,]*", "N", first_line)
-                self._failures[name, kind] += 1
-                self._examples.setdefault((name, kind), first_line)
-
-    def write(self, out: Path, standings: list[Standing], warnings: list[str]) -> None:
-        points = points_of(self._master)
-        total = sum(points.values())
-        scores = sorted(standing.score for standing in standings if standing.score is not None)
-        width = max(1, -(-int(total) // _MOST_BARS))
-        bars = Counter(int(max(0, min(score, total)) // width) for score in scores)
-        context: dict[str, Any] = {
-            "lab": self._master.name,
-            "total": total,
-            "scores": scores,
-            "median": scores and (scores[len(scores) // 2] + scores[(len(scores) - 1) // 2]) / 2,
-            "bars": [(index * width, bars[index]) for index in range(int(total // width) + 1)],
-            "rates": [(q.name, self._passed[q.name], self._tried[q.name]) for q in self._master.questions],
-            "failures": [(*key, count, self._examples[key]) for key, count in self._failures.most_common(10)],
-            "devices": sorted({standing.device for standing in standings} - {""}),
-            "warnings": warnings,
-            "link": lambda standing: feedback_path(standing.student, self._master.name),
-        }
-        for status in (GRADED, NEEDS_REVIEW, NOT_SUBMITTED):
-            context[status] = [standing for standing in standings if standing.status == status]
-        write_whole(out / "report.html", _template("report.html").render(context))
+            cells.append(("markdown", f"## {line}\n\n{self.questions[name].text}"))
+            if answer := record.written.get(name):
+                cells.append(("markdown", f"Your answer:\n\n{as_text(answer.text, answer.pictures)}"))
+            elif record.answers.get(name):
+                cells.append(("code", record.answers[name]))
+            cells.append(("markdown", as_text("\n".join(details))))
+            verdict = record.verdicts.get(name)
+            if verdict and verdict.section and (address := self.book.reading(verdict.section)[1]):
+                cells.append(("markdown", f"[Open that section of the book]({address})"))
+        if record.notes:
+            cells.append(("markdown", "## How your upload was read\n\n" + as_text("\n".join(record.notes))))
+        made = [new_cell(f"feedback-{number}", *cell) for number, cell in enumerate(cells)]
+        return json.dumps({"cells": made, "metadata": {}, "nbformat": 4, "nbformat_minor": 5}, indent=1)

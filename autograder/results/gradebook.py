@@ -1,223 +1,194 @@
-"""Stage 4: put the verdicts into nbgrader, as an autograded notebook and rows of its gradebook.
+"""nbgrader's gradebook, so that the formgrader opens on the output folder.
 
-The output folder is an nbgrader course, so the formgrader opens on it. Only automatic scores are
-written here: manual scores, extra credit and comments belong to whoever marks.
+It is written from the records. Only what people gave is read from it: scores, extra credit and comments.
 """
 
-import html
-import json
 import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import nbformat
 import sqlalchemy
+from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from nbgrader import api, dbutil, utils
+from nbgrader import api, dbutil
 from nbgrader.preprocessors import SaveCells
+from sqlalchemy import Connection, insert, select, update
 
 from willitfit.errors import WillItFitError
+from willitfit.write_whole import write_whole
 
-from ..authoring.release import handout_of
-from ..course import Master, grading_of, source_of
-from ..extract.answers import Work
-from ..records import Record, safe_id, write_whole
-from ..verdict import Verdict
+from ..course import Master
+from ..records import Record
+from .lateness import Lateness
+from .marks import Entries, Entry, ManualMark, as_comment
+from .scores import Standing, points_of
 
 COURSE_ID = "willitfit"
 _CONFIG = Path(__file__).parents[1] / "templates" / "nbgrader_config.txt"
-_SHOWN_CHARACTERS = 50_000
-# nbgrader looks these up for every student, and without an index each look reads the whole class.
+# These are looked up for every student, and without an index each look reads the whole class.
 _INDEXED = {
     "grade": "notebook_id",
     "comment": "notebook_id",
     "submitted_notebook": "assignment_id",
     "submitted_assignment": "student_id",
 }
+_STUDENT, _SUBMISSION, _NOTEBOOK, _GRADE, _COMMENT = (
+    api.Base.metadata.tables[name]
+    for name in ("student", "submitted_assignment", "submitted_notebook", "grade", "comment")
+)
 
 
-@dataclass(frozen=True)
-class Mark:
-    """One graded cell, as the gradebook has it now."""
+def _cell_names(master: Master) -> dict[str, str]:
+    """From nbgrader's name for each graded cell to ours."""
+    tested = {question.name for question in master.questions}
+    return {f"test_{name}" if name in tested else name: name for name in points_of(master)}
 
-    score: float | None  # None until the grader or a person gives one
-    manual: bool
-    comment: str
+
+@contextmanager
+def _connected(path: Path) -> Iterator[Connection]:
+    engine = sqlalchemy.create_engine(f"sqlite:///{path.resolve()}")
+    try:
+        with engine.begin() as connection:
+            yield connection
+    except sqlalchemy.exc.DatabaseError as error:
+        raise WillItFitError(f"{path} cannot be used: {error.orig}") from None
+    finally:
+        engine.dispose()
+
+
+def check(out: Path, master: Master) -> None:
+    """Refuse a gradebook that could not be brought up to date."""
+    path = out / "gradebook.db"
+    if "?" in str(path.resolve()):
+        raise WillItFitError(f"nbgrader cannot keep a gradebook in {out}: choose a path without a ?")
+    if not path.exists():
+        return
+    with _connected(path) as connection:
+        try:
+            sound = connection.exec_driver_sql("PRAGMA quick_check").scalar() == "ok"
+            graded = select(api.BaseCell.name).join(_GRADE, _GRADE.c.cell_id == api.BaseCell.id).distinct()
+            names = set(connection.scalars(graded))
+        except sqlalchemy.exc.DatabaseError as error:
+            if "locked" in str(error.orig):
+                raise
+            sound = False
+    if not sound:
+        raise WillItFitError(
+            f"{path} is empty or damaged: put a backup in its place, or delete it. It is then made again, "
+            "with every mark but those given in the formgrader since the last run"
+        )
+    if names and names != set(_cell_names(master)):
+        raise WillItFitError(
+            f"{master.name} has gained or lost a question since {out} was graded: use a new --out"
+        )
 
 
 def _create(path: Path) -> None:
     """Make an empty gradebook in one step, and without nbgrader's call to an `alembic` on PATH."""
     partial = path.with_name(".gradebook.partial")
     partial.unlink(missing_ok=True)
-    engine = sqlalchemy.create_engine(f"sqlite:///{partial}")
-    with engine.begin() as connection:
+    with _connected(partial) as connection:
         connection.exec_driver_sql("PRAGMA synchronous = OFF")
         api.Base.metadata.create_all(connection)
-        connection.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL)")
-        head = ScriptDirectory(dbutil.ALEMBIC_DIR).get_current_head()
-        connection.exec_driver_sql("INSERT INTO alembic_version VALUES (?)", (head,))
+        MigrationContext.configure(connection).stamp(ScriptDirectory(dbutil.ALEMBIC_DIR), "head")
         for table, column in _INDEXED.items():
             connection.exec_driver_sql(f"CREATE INDEX by_{table}_{column} ON {table} ({column})")
-    engine.dispose()
     os.replace(partial, path)
 
 
-def _as_text(markdown: str) -> str:
-    """The formgrader renders Markdown unfiltered, in a page that can run code as the instructor."""
-    text = html.escape(markdown[:_SHOWN_CHARACTERS]).replace("[", "&#91;")
-    return f"<div>{'<br>'.join(text.splitlines())}</div>"
-
-
-def _outputs(verdict: Verdict) -> list[dict[str, Any]]:
-    outputs: list[dict[str, Any]] = [{"output_type": "stream", "name": "stdout", "text": verdict.printed}]
-    if not verdict.passed:
-        lines = [line for line in (verdict.review, verdict.message, verdict.cause) if line]
-        outputs.append(
-            {"output_type": "error", "ename": "CheckFailed", "evalue": verdict.message, "traceback": lines}
-        )
-    return outputs[not verdict.printed :]
-
-
 class Gradebook:
-    def __init__(self, out: Path, master: Master) -> None:
-        self._out, self._master, self._lab = out.resolve(), master, master.name
-        self.handout = handout_of(nbformat.reads(json.dumps(master.notebook), as_version=4))
-        path = self._out / "gradebook.db"
-        if "?" in str(path):
-            raise WillItFitError(f"nbgrader cannot keep a gradebook in {out}: choose a path without a ?")
-        if not path.exists():
-            _create(path)
-        self._book = api.Gradebook(f"sqlite:///{path}", COURSE_ID)
-        self._save_cells(f"sqlite:///{path}")
-        if not (config := self._out / "nbgrader_config.py").exists():
-            write_whole(config, _CONFIG.read_bytes())
-        (self._out / "source" / self._lab).mkdir(parents=True, exist_ok=True)  # the formgrader lists these
+    """Writes rows with SQLAlchemy's core: nbgrader's own calls commit several times for each student."""
 
-    def close(self) -> None:
-        self._book.close()
+    def __init__(self, connection: Connection, master: Master, notebook: Any) -> None:
+        self._connection = connection
+        self._assignment_id, self._notebook_id = notebook.assignment_id, notebook.id
+        names = _cell_names(master)
+        self._graded = {cell.id: names[cell.name] for cell in notebook.grade_cells}
+        self._commented = {cell.id: cell.name for cell in notebook.solution_cells}
+        self._tested = {question.name for question in master.questions}
+        self._read: Entries = {}
 
-    def _save_cells(self, url: str) -> None:
-        assignment = self._book.update_or_create_assignment(self._lab)
-        points = {g["grade_id"]: g["points"] for g in map(grading_of, self.handout.cells) if g.get("grade")}
-        if assignment.num_submissions:
-            cells = {cell.name: cell for cell in assignment.notebooks[0].grade_cells}
-            if set(cells) != set(points):
-                raise WillItFitError(
-                    f"{self._lab} has gained or lost a question since {self._out} was graded: use a new --out"
-                )
-            for name, cell in cells.items():
-                cell.max_score = points[name]
-        else:
-            names = {"notebook": self._lab, "assignment": self._lab, "db_url": url}
-            SaveCells(log=logging.getLogger(__name__)).preprocess(self.handout, {"nbgrader": names})
-        self._book.db.commit()
+    def manual_marks(self) -> Entries:
+        def rows(table: Any, *columns: Any) -> Any:
+            joined = table.join(_NOTEBOOK, table.c.notebook_id == _NOTEBOOK.c.id).join(_SUBMISSION)
+            query = select(_SUBMISSION.c.student_id, table.c.cell_id, *columns).select_from(joined)
+            return self._connection.execute(query.where(_NOTEBOOK.c.notebook_id == self._notebook_id))
 
-    def _submission(self, student: str) -> Any:
-        query = self._book.db.query(api.SubmittedAssignment).filter_by(student_id=safe_id(student))
-        return next((found for found in query if found.assignment.name == self._lab), None)
+        comments = {
+            (student, self._commented[cell]): as_comment(text)
+            for student, cell, text in rows(_COMMENT, _COMMENT.c.manual_comment)
+            if text
+        }
+        for student, cell, score, extra in rows(_GRADE, _GRADE.c.manual_score, _GRADE.c.extra_credit):
+            name = self._graded[cell]
+            entry = Entry(score, comments.get((student, name), ""), extra or 0.0)
+            self._read.setdefault(student, {})[name] = entry
+        return self._read
 
-    def _path(self, student: str) -> Path:
-        return self._out / "autograded" / safe_id(student) / self._lab / f"{self._lab}.ipynb"
+    def _put(self, table: Any, key: dict[str, Any], values: dict[str, Any]) -> Any:
+        """Give the row with this key these values, adding it if there is none. Returns its id."""
+        row = self._connection.execute(select(table).filter_by(**key)).first()
+        if row is None:
+            return self._connection.execute(insert(table), key | values).inserted_primary_key[0]  # type: ignore[index]
+        if any(getattr(row, column) != value for column, value in values.items()):
+            self._connection.execute(update(table).filter_by(**key).values(values))
+        return row.id
 
-    def has(self, student: str) -> bool:
-        return self._path(student).exists() and self._submission(student) is not None
-
-    def save(self, record: Record, work: Work | None) -> None:
-        """Write the notebook, and store the scores that nbgrader reads from it."""
-        notebook = self._autograded(record, work)
-        write_whole(self._path(record.who.student), json.dumps(notebook, ensure_ascii=False, indent=1))
-        if not (submission := self._submission(record.who.student)):
-            first, _, last = re.sub(r"[<>&\"]", "", record.who.name)[:120].rpartition(" ")
-            student = safe_id(record.who.student)
-            self._book.db.merge(api.Student(id=student, first_name=first or None, last_name=last or None))
-            self._book.db.flush()
-            with self._book.db.no_autoflush:  # nbgrader queries while its new rows are half made
-                submission = self._book.add_submission(self._lab, student)
-        cells = {grading_of(cell).get("grade_id"): cell for cell in notebook["cells"]}
-        undecided = {f"test_{name}" for name, verdict in record.verdicts.items() if verdict.review}
-        for grade in submission.notebooks[0].grades:
-            unknown = record.problem or grade.name in undecided
-            grade.auto_score = (
-                None if unknown else utils.determine_grade(nbformat.from_dict(cells[grade.name]))[0]
-            )
-            grade.needs_manual_grade = grade.auto_score is None and grade.manual_score is None
-        if record.problem or undecided:
-            submission.notebooks[0].flagged = True
-        self._book.db.commit()
-
-    def _autograded(self, record: Record, work: Work | None) -> dict[str, Any]:
-        """The hand-out, so without hidden tests, with the student's answers and the tests' results."""
-        cells = [dict(cell) for cell in self.handout.cells]
-        for cell in cells:
-            name = grading_of(cell).get("grade_id", "")
-            if name.startswith("test_") and cell["cell_type"] == "code":
-                not_run = Verdict(False, f"Not run: {record.problem}")
-                cell["outputs"] = _outputs(record.verdicts.get(name.removeprefix("test_"), not_run))
-            elif work and name in work.answers:
-                cell["source"] = work.answers[name].source[:_SHOWN_CHARACTERS] or source_of(cell)
-            elif work and work.written.get(name):
-                cell["source"] = _as_text(work.written[name])
-            elif work and name in work.written and any(own.kind != "code" for own in work.own_cells):
-                cell["source"] = "*Left blank here. The answer may be among the student's own cells, below.*"
-        extra = (
-            [("code", "\n".join(f"# {' '.join(note.split())}" for note in record.notes))]
-            if record.notes
-            else []
-        )
-        if work and work.own_cells:
-            extra.append(("markdown", "The student's own cells:"))
-            extra += [(cell.kind, cell.source) for cell in work.own_cells]
-        for number, (kind, text) in enumerate(extra):
-            cell = {"id": f"own-{number}", "metadata": {}, "cell_type": "markdown", "source": _as_text(text)}
-            code: dict[str, Any] = {
-                "cell_type": "code",
-                "source": text[:_SHOWN_CHARACTERS],
-                "outputs": [],
-                "execution_count": None,
-            }
-            cells.append(cell | code if kind == "code" else cell)
-        return dict(self.handout) | {"cells": cells}
-
-    def marks(self, student: str) -> dict[str, Mark]:
-        """By question or written answer; empty if the student is not in the gradebook."""
-        if not (submission := self._submission(student)):
-            return {}
-        comments = {comment.name: comment.manual_comment for comment in submission.notebooks[0].comments}
-        tested = {f"test_{question.name}": question.name for question in self._master.questions}
-        marks = {}
-        for grade in submission.notebooks[0].grades:
-            name, manual = tested.get(grade.name, grade.name), grade.manual_score is not None
-            score = grade.score if manual or grade.auto_score is not None else None
-            marks[name] = Mark(score, manual, comments.get(name) or "")
-        return marks
-
-    def set_lateness(
-        self,
-        student: str,
-        time: datetime | None,
-        due: datetime | None,
-        extension: timedelta | None,
-        penalty: float,
+    def write(
+        self, record: Record, standing: Standing, manual: dict[str, ManualMark], lateness: Lateness
     ) -> None:
-        """Mirror what `lateness` decided, so that nbgrader's own pages and export agree. Times are UTC."""
-        submission = self._submission(student)
-        assignment, notebook = submission.assignment, submission.notebooks[0]
-        assignment.duedate, submission.timestamp, submission.extension = due, time, extension
-        notebook.late_submission_penalty = penalty or None
-        if any(map(self._book.db.is_modified, self._book.db.dirty)):
-            self._book.db.commit()
+        first, _, last = re.sub(r"[<>&\"]", "", record.who.name)[:120].rpartition(" ")
+        self._put(_STUDENT, {"id": record.id}, {"first_name": first or None, "last_name": last or None})
+        submission = self._put(
+            _SUBMISSION,
+            {"assignment_id": self._assignment_id, "student_id": record.id},
+            {"timestamp": lateness.time, "extension": lateness.extension},
+        )
+        key = {"assignment_id": submission, "notebook_id": self._notebook_id}
+        notebook = self._put(_NOTEBOOK, key, {"late_submission_penalty": standing.penalty or None})
+        query = select(_GRADE.c.cell_id).filter_by(notebook_id=notebook, auto_score=None)
+        was_open = any(self._graded[cell] in self._tested for cell in self._connection.scalars(query))
+        is_open = any(standing.marks[name].score is None for name in self._tested)
+        if was_open or is_open:  # any other flag is a person's
+            self._put(_NOTEBOOK, key, {"flagged": is_open})
+
+        read = self._read.get(record.id, {})
+        for cell, name in self._graded.items():
+            mark, given = standing.marks[name], manual.get(name, ManualMark())
+            values: dict[str, Any] = {"auto_score": mark.automatic, "needs_manual_grade": mark.score is None}
+            was = read.get(name, Entry())
+            if (given.score, given.extra_credit) != (was.score, was.extra_credit):
+                values |= {"manual_score": given.score, "extra_credit": given.extra_credit or None}
+            self._put(_GRADE, {"cell_id": cell, "notebook_id": notebook}, values)
+        for cell, name in self._commented.items():
+            comment = manual[name].comment if name in manual else ""
+            values = {} if comment == read.get(name, Entry()).comment else {"manual_comment": comment}
+            if values or not read:
+                self._put(_COMMENT, {"cell_id": cell, "notebook_id": notebook}, values)
 
 
 @contextmanager
-def opened(out: Path, master: Master) -> Iterator[Gradebook]:
-    try:
-        with closing(Gradebook(out, master)) as book:
-            yield book
-    except sqlalchemy.exc.DatabaseError as error:
-        raise WillItFitError(f"{out / 'gradebook.db'} cannot be used: {error.orig}") from None
+def opened(out: Path, master: Master, handout: Any, due: Any) -> Iterator[Gradebook]:
+    """Make the output folder an nbgrader course. What is written inside this block is one transaction."""
+    path = out / "gradebook.db"
+    url = f"sqlite:///{path.resolve()}"
+    if not path.exists():
+        _create(path)
+    if not (config := out / "nbgrader_config.py").exists():
+        write_whole(config, _CONFIG.read_bytes())
+    (out / "source" / master.name).mkdir(parents=True, exist_ok=True)  # the formgrader lists these
+    with _connected(path) as connection, api.Gradebook(url, COURSE_ID) as book:
+        assignment = book.update_or_create_assignment(master.name)
+        if not assignment.num_submissions:
+            names = {"notebook": master.name, "assignment": master.name, "db_url": url}
+            SaveCells(log=logging.getLogger(__name__)).preprocess(handout, {"nbgrader": names})
+        notebook, points = book.find_notebook(master.name, master.name), points_of(master)
+        assignment.duedate = due
+        for cell in notebook.grade_cells:
+            cell.max_score = points[_cell_names(master)[cell.name]]
+        book.db.commit()
+        yield Gradebook(connection, master, notebook)

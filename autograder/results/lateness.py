@@ -1,4 +1,4 @@
-"""Due dates, extensions and the late penalty. A date that could be read two ways is refused."""
+"""Due dates, extensions and the late penalty."""
 
 import math
 import re
@@ -7,52 +7,28 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-import dateutil.parser
-
 from willitfit.errors import WillItFitError
 
-from ..sheets.table import Table, plain
-
-_ISO = re.compile(
-    r"(\d{4})[-/](\d\d?)[-/](\d\d?)"
-    r"(?:[ T]+(\d\d?):(\d\d)(?::(\d\d)(?:\.\d+)?)?)? ?(Z|UTC|[+-]\d\d(?::?\d\d)?)?"
-)
-_SPELT_OTHERWISE = re.compile(
-    r"(\d\d?[-/.]\d\d?[-/.]|\d\d?[- ][A-Za-z]{3,9}[- ]|[A-Za-z]{3,9} \d\d?,? )\d{4}"
-    r"(,? \d\d?:\d\d(:\d\d)?( ?[AP]M)?)?"
-)
+from ..dates import parse_time
+from ..tables import Table
+from ..text import counted, plain
 
 
-def parse_time(text: str, what: str) -> datetime:
-    """A time with no seconds means the end of that minute, and a date the end of that day."""
-    try:
-        if match := _ISO.fullmatch(text.strip()):
-            year, month, day, hour, minute, second, zone = match.groups()
-            clock = f"{hour or 23:0>2}:{minute or 59}:{second or 59}"
-            return datetime.fromisoformat(
-                f"{year}-{month:0>2}-{day:0>2} {clock}{(zone or '').replace('UTC', 'Z')}"
-            )
-        if _SPELT_OTHERWISE.fullmatch(text.strip()):  # as a spreadsheet rewrites it
-            end = datetime(2000, 1, 1, 23, 59, 59)
-            readings = {dateutil.parser.parse(text, default=end, dayfirst=first) for first in (True, False)}
-            if len(readings) == 1:
-                return readings.pop()
-    except ValueError as error:
-        raise WillItFitError(f"{what} {text!r} is no date: {error}") from None
-    raise WillItFitError(f"{what} {text!r} could be misread: write it year first, as 2026-01-31 23:59")
+def _deadline(text: str, what: str) -> datetime:
+    return parse_time(text, what, as_deadline=True)
 
 
 def read_extensions(path: Path) -> dict[str, dict[str, str]]:
     """Rows of `student` with a new `due` date, extra `days`, or the time `submitted`."""
     extensions: dict[str, dict[str, str]] = {}
-    for line, row in Table(path).records("student", ("due", "days", "submitted")):
+    for place, row in Table(path).records("student", ("due", "days", "submitted")):
         student = row.pop("student")
         for column in row.keys() - {"days"}:
-            parse_time(row[column], f"{path}, line {line}:")
+            parse_time(row[column], f"{place}:")
         if not re.fullmatch(r"\d{1,3}([.,]\d\d?)?", row.get("days", "0")):
-            raise WillItFitError(f"{path}, line {line}: {row['days']!r} is not a number of days")
+            raise WillItFitError(f"{place}: {row['days']!r} is not a number of days")
         if not row or {"due", "days"} <= row.keys() or extensions.setdefault(plain(student), row) != row:
-            raise WillItFitError(f"{path}, line {line}: give {student} one row, with either `due` or `days`")
+            raise WillItFitError(f"{place}: give {student} one row, with either `due` or `days`")
     return extensions
 
 
@@ -60,10 +36,14 @@ def read_extensions(path: Path) -> dict[str, dict[str, str]]:
 class Lateness:
     days: int = 0
     note: str = ""
-    undecided: bool = False
+    needs: str = ""  # the column of --extensions without which the penalty cannot be decided
     time: datetime | None = None  # these three are for the gradebook, in UTC
     due: datetime | None = None
     extension: timedelta | None = None
+
+    @property
+    def undecided(self) -> bool:
+        return bool(self.needs)
 
 
 @dataclass
@@ -73,7 +53,7 @@ class Policy:
     late_penalty: str = ""  # for each day begun: "10%" of the lab's points, or "1.5" points
     extensions: dict[str, dict[str, str]] = field(default_factory=dict)
 
-    def check(self) -> None:
+    def check(self, new_extensions: bool = False) -> None:
         if self.timezone:
             try:
                 ZoneInfo(self.timezone)
@@ -82,55 +62,75 @@ class Policy:
                     f"{self.timezone!r} is no time zone: name one like Europe/Paris"
                 ) from None
         if self.due:
-            parse_time(self.due, "--due")
+            _deadline(self.due, "--due")
         elif self.late_penalty or self.extensions:
             raise WillItFitError("a late penalty and extensions need --due")
         if self.late_penalty and not re.fullmatch(r"\d{1,3}(\.\d+)? ?%?", self.late_penalty):
             raise WillItFitError(f"--late-penalty {self.late_penalty!r}: give points (1.5) or a share (10%)")
+        for student, row in self.extensions.items():
+            ends = {name: self._local(_deadline(row[name], name)) for name in row.keys() - {"days"}}
+            if new_extensions and "due" in ends and _utc(ends["due"]) < _utc(self._common()):
+                raise WillItFitError(
+                    f"--extensions gives {student} until {row['due']}, which is before --due {self.due}"
+                )
 
     def penalty(self, days: int, max_score: float) -> float:
         amount = float(self.late_penalty.rstrip("%") or 0)
         return days * (amount * max_score / 100 if self.late_penalty.endswith("%") else amount)
 
+    def _comparable(self, time: datetime) -> bool:
+        return bool(self.timezone) or bool(time.tzinfo) == bool(_deadline(self.due, "--due").tzinfo)
+
     def check_comparable(self, time: datetime) -> None:
-        if self.due and not self.timezone and bool(time.tzinfo) != bool(parse_time(self.due, "--due").tzinfo):
+        if self.due and not self._comparable(time):
             raise WillItFitError(
-                "of the due date and the submission times, only one has a time zone: add --timezone, "
+                "of the due date and the other times, only one has a time zone: add --timezone, "
                 "such as --timezone America/New_York"
             )
 
     def _local(self, time: datetime) -> datetime:
         """The time on the course's own clock, so that a day is a day across a change to summer time."""
         self.check_comparable(time)
-        zone = ZoneInfo(self.timezone) if self.timezone else parse_time(self.due, "--due").tzinfo
+        zone = ZoneInfo(self.timezone) if self.timezone else _deadline(self.due, "--due").tzinfo
         return time.astimezone(zone) if time.tzinfo else time.replace(tzinfo=zone)
 
-    def judge(self, time: datetime | None, marked_late: bool, extension: dict[str, str]) -> Lateness:
+    def _common(self) -> datetime:
+        return self._local(_deadline(self.due, "--due"))
+
+    def judge(
+        self, time: datetime | None, marked_late: bool, extension: dict[str, str], time_doubt: str = ""
+    ) -> Lateness:
         """`extension` is the student's row of --extensions, plus `granted` if the LMS has one of its own."""
         if not self.due:
             return Lateness(note="the LMS marks it late" if marked_late else "")
-        common = due = self._local(parse_time(self.due, "--due"))
-        if "due" in extension:
-            due = self._local(parse_time(extension["due"], "extension"))
-        due += timedelta(days=float(extension.get("days", "0").replace(",", ".")))
+        common = due = self._common()
+        if "due" in extension:  # the common deadline may have moved past a remembered one
+            due = max(due, self._local(_deadline(extension["due"], "extension")), key=_utc)
+        if "days" in extension:
+            due += timedelta(days=float(extension["days"].replace(",", ".")))
         if "submitted" in extension:
             time = parse_time(extension["submitted"], "submission time")
+        if time and not self._comparable(time):
+            time, time_doubt = None, "without --timezone, its time cannot be compared with the due date"
         if time is None:
-            if not marked_late:
-                return Lateness(due=_utc(common))
-            note = "the LMS marks it late but gives no time"
-            if self.late_penalty:
-                note += ": put it in the `submitted` column of --extensions"
-            return Lateness(note=note, undecided=bool(self.late_penalty), due=_utc(common))
+            note = time_doubt or ("the LMS marks it late but gives no time" if marked_late else "")
+            return Lateness(0, note, "submitted" if note and self.late_penalty else "", due=_utc(common))
+
         time = self._local(time).replace(microsecond=0)
-        days = max(0, math.ceil((time - due) / timedelta(days=1)))
-        if days and self.late_penalty and extension.keys() - {"submitted"} == {"granted"}:
-            note = f"late, but Moodle grants an extension until {extension['granted']}: "
-            return Lateness(0, note + "put the date that counts in --extensions", True, due=_utc(common))
-        notes = [f"extension to {due:%Y-%m-%d %H:%M}"] * (due != common)
-        notes += [f"handed in {time:%Y-%m-%d %H:%M}, {days} day{'s' * (days > 1)} late"] * bool(days)
+        # In the hour that the clocks repeat, only UTC tells which of two times is the later.
+        days = max(1, math.ceil((time - due) / timedelta(days=1))) if _utc(time) > _utc(due) else 0
+        doubt = extension.get("doubt", "")
+        if "granted" in extension and not {"due", "days"} & extension.keys():
+            doubt = f"Moodle grants an extension until {extension['granted']}"
+        if days and self.late_penalty and doubt:
+            return Lateness(0, f"late, but {doubt}", "due", due=_utc(common))
+        notes = []
+        if due != common:
+            notes.append(f"extension to {due:%Y-%m-%d %H:%M}")
+        if days:
+            notes.append(f"handed in {time:%Y-%m-%d %H:%M}, {counted(days, 'day')} late")
         return Lateness(
-            days, ", ".join(notes), False, _utc(time), _utc(common), _utc(due) - _utc(common) or None
+            days, ", ".join(notes), "", _utc(time), _utc(common), _utc(due) - _utc(common) or None
         )
 
 

@@ -1,151 +1,101 @@
-"""Stage 7: write grades.csv, the feedback, the class report and the instructor's own sheet."""
+"""Write the gradebook, the feedback and the marking pages from the records. No record changes."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
-from pathlib import Path
+from collections import Counter
+from typing import Any
 
 from ..course import Master
-from ..records import Records, write_whole
-from ..roster import Roster
-from ..sheets.layout import Sheet
-from .feedback import ClassReport, write_feedback
-from .gradebook import Gradebook
-from .lateness import Policy
-from .scores import NEEDS_REVIEW, NOT_SUBMITTED, Standing, points_of, standing_of
-
-_NOTES_CHARACTERS = 4000
-
-
-@dataclass
-class Summary:
-    standings: list[Standing]
-    max_score: float
-    warnings: list[str] = field(default_factory=list)  # what the instructor should know before uploading
-    sheet: Path | None = None
-
-
-def _write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    def cell(value: object) -> str:
-        if isinstance(value, float | int):
-            return f"{value:g}"
-        text = " ".join("".join(c if c.isprintable() else " " for c in str(value or "")).split())
-        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text  # or a spreadsheet would run it
-
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)
-    write_whole(path, text.getvalue())
+from ..records import Record, Records
+from ..text import counted, some
+from . import gradebook, written
+from .autograded import write_autograded
+from .feedback import Feedback
+from .lateness import Lateness, Policy
+from .marking import answers_of, write_marking_pages
+from .marks import Marks
+from .questions import Book, question_texts
+from .scores import Standing, lateness_of, standing_of
+from .summary import Summary
 
 
 def publish(
-    master: Master, lab_digest: str, records: Records, book: Gradebook, policy: Policy, roster: Roster
+    master: Master,
+    handout: Any,
+    records: Records,
+    given: written.Given,
+    *,
+    policy: Policy,
+    extensions: dict[str, dict[str, str]],
+    warnings: dict[str, str],
+    digests: tuple[str, str],
+    book_url: str,
 ) -> Summary:
-    summary = Summary([], sum(points_of(master).values()))
-    report, outdated, untimed, stopped = ClassReport(master), 0, 0, 0
-    for record in records:
-        student = record.who.student
-        person, marks = roster.matching.people.get(student), book.marks(student)
-        time = datetime.fromisoformat(record.time) if record.time else person.time if person else None
-        if time and not record.time:  # Moodle's sheet gives it, and a later run may lack the sheet
-            record.time = time.isoformat()
-            records.save(record)
-        granted = {"granted": person.extended_to} if person and person.extended_to else {}
-        extension = granted | roster.extensions.get(student, {})
-        standing = standing_of(record, marks, master, book, policy, time, extension)
-        if record.submitted:
-            write_feedback(records.out, master, record, marks, standing)
-            report.count(record)
-            stopped += any(verdict.stopped and not verdict.review for verdict in record.verdicts.values())
-            untimed += not time and record.who.lms != "Canvas" and "submitted" not in extension
-        if record.verdicts and record.lab_digest != lab_digest:
-            standing.notes.append("graded with an earlier version of the lab")
-            outdated += 1
-        if student in roster.matching.unmatched:
-            standing.notes.insert(
-                standing.status == NEEDS_REVIEW, f"not in the sheet: {roster.matching.unmatched[student]}"
-            )
-        elif student in roster.matching.by_name:
-            standing.notes.append("matched to the sheet by full name")
-        summary.standings.append(standing)
+    """`extensions` and `warnings` are by record id. `digests` are today's, of the lab and of the grader."""
+    out = records.out
+    feedback = Feedback(master.name, question_texts(master, handout), Book(master.path.parents[2], book_url))
+    summary = Summary([], feedback, warnings=list(given.warnings))
+    concerned: dict[str, list[str]] = {}  # the students that each warning is about
+    answers: list[written.Answer] = []
+    with gradebook.opened(out, master, handout, policy.judge(None, False, {}).due) as book:
+        marks = Marks(out, book.manual_marks(), given.entries)
+        for record in records:
+            manual = marks.take_up(record)
+            lateness = lateness_of(record, policy, extensions.get(record.id, {}))
+            penalty = policy.penalty(lateness.days, summary.max_score)
+            standing = standing_of(record, master, manual, lateness, penalty)
+            for text in filter(None, [warnings.get(record.id), *_cautions(record, lateness, digests)]):
+                concerned.setdefault(text, []).append(standing.student)
+                if text not in standing.notes:
+                    standing.notes.insert(len(standing.reviews), text)
+            for text in _already_noted(record, standing, any(mark.outdated for mark in manual.values())):
+                concerned.setdefault(text, []).append(standing.student)
+            summary.standings.append(standing)
+            answers += answers_of(record, feedback.questions, manual)
+            if record.submitted:
+                book.write(record, standing, manual, lateness)
+                write_autograded(out, master.name, handout, record)
+                feedback.write_pages(out, record, standing)
+                summary.failures.count(record)
+    written.write(out, answers, given)
+    marks.save()  # last: until the two places hold the joined marks, their changes must still count as new
+    summary.marking_pages = write_marking_pages(out, feedback, answers)
 
-    if pending := sum(standing.pending > 0 for standing in summary.standings):
+    if pending := sum(standing.pending > 0 and standing.score is not None for standing in summary.standings):
+        summary.warnings.append(f"Not final: {counted(pending, 'score')} with a written answer to mark.")
+    devices = Counter(standing.device for standing in summary.standings if standing.device)
+    if len(devices) > 1:
+        spread = ", ".join(f"{count} on a {device}" for device, count in devices.items())
         summary.warnings.append(
-            f"{pending} score(s) are not final: the written answer is still to be marked."
+            f"This class was graded on different devices: {spread}. Grade every upload again on one."
         )
-    if stopped:
-        summary.warnings.append(
-            f"{stopped} student(s) lost a question to a crash or a limit: see their notes."
-        )
-    if outdated:
-        summary.warnings.append(f"{outdated} student(s) were graded with an earlier version of the lab.")
-    if untimed and policy.due:
-        summary.warnings.append(f"{untimed} upload(s) have no submission time and count as on time.")
-    if roster.unused_extensions:
-        summary.warnings.append(f"These extensions match NO upload: {', '.join(roster.unused_extensions)}.")
-    if roster.sheet:
-        _fill(roster.sheet, roster, summary, records.out)
-    else:
-        for path in records.out.glob("*-filled.*"):
-            summary.warnings.append(f"{path} was NOT brought up to date: run again with --sheet.")
-    summary.standings.sort(key=lambda standing: standing.student.casefold())
-    rows = [
-        [s.student, s.status, s.score, summary.max_score, s.device, "; ".join(s.notes)[:_NOTES_CHARACTERS]]
-        for s in summary.standings
-    ]
-    _write_csv(
-        records.out / "grades.csv", [["student", "status", "score", "max_score", "device", "notes"], *rows]
-    )
-    report.write(records.out, summary.standings, summary.warnings)
+    for text, students in concerned.items():
+        summary.warnings.append(f"{some(students)}: {text}.")
+    if marks.changes:
+        summary.warnings.append(f"Marks were changed: {'; '.join(marks.changes)}.")
     return summary
 
 
-def _fill(sheet: Sheet, roster: Roster, summary: Summary, out: Path) -> None:
-    """Write each graded student's score. Every other cell, of this column too, stays as it is."""
-    people, unmatched = roster.matching.people, roster.matching.unmatched
-    scale = sheet.points / summary.max_score if sheet.points and summary.max_score else 1
-    scored = [
-        (people[s.student].row, s.score)
-        for s in summary.standings
-        if s.student in people and s.score is not None
-    ]
-    # Canvas marks an excused student EX, and a score in that cell would withdraw the excuse.
-    values = [
-        (row, sheet.number(score * scale)) for row, score in scored if row[sheet.column].upper() != "EX"
-    ]
-    summary.sheet = out / f"{sheet.path.stem}-filled{sheet.path.suffix}"
-    write_whole(summary.sheet, sheet.table.replaced(sheet.column, values))
+def _cautions(record: Record, lateness: Lateness, digests: tuple[str, str]) -> list[str]:
+    """What goes both into the student's notes and into the run's warnings."""
+    texts = []
+    if record.verdicts and record.lab_digest != digests[0]:
+        texts.append("graded with an earlier version of the lab; grade that upload again")
+    elif record.verdicts and record.grader_digest != digests[1]:
+        texts.append("graded with an earlier version of the grader or of torch; grade that upload again")
+    untimed = lateness.due and not lateness.time and not lateness.undecided
+    if record.submitted and untimed and record.who.lms != "Canvas":
+        texts.append("no submission time is known, so it counts as on time")
+    return texts
 
-    how = f"out of {summary.max_score:g}"
-    if scale != 1:
-        how = f"scaled from the lab's {summary.max_score:g} points to the column's {sheet.points:g}"
-    elif not sheet.points:
-        how += " (the sheet gives no maximum; --sheet-points scales them)"
-    summary.warnings.append(f"{len(values)} score(s) went into the column “{sheet.title}”, {how}.")
-    if replaced := sum(row[sheet.column] not in ("", "-", value) for row, value in values):
-        summary.warnings.append(f"{replaced} of them replaced a grade that was in the sheet.")
-    if excused := len(scored) - len(values):
-        summary.warnings.append(f"{excused} graded student(s) are excused (EX) in the sheet, and stay so.")
-    if sheet.points and (over := sum(score > summary.max_score for _, score in scored)):
-        summary.warnings.append(f"{over} score(s) are above the maximum: Moodle skips those on import.")
-    if unmatched:
-        _write_csv(
-            out / "unmatched.csv",
-            [["student", "sheet_id", "reason"], *([s, "", why] for s, why in unmatched.items())],
-        )
-        summary.warnings.append(
-            f"{len(unmatched)} upload(s) match no single row and are NOT in the sheet: add their ids to "
-            f"{out / 'unmatched.csv'} and run again."
-        )
-    else:
-        (out / "unmatched.csv").unlink(missing_ok=True)
-    claimed = {person.row.line for person in people.values()}
-    for person in sheet.people if people or not unmatched else ():
-        if person.row.line in roster.matching.doubtful:
-            summary.standings.append(
-                Standing(person.label, NEEDS_REVIEW, notes=["an unmatched upload may be theirs"])
-            )
-        elif person.row.line not in claimed:
-            notes = ["unless one of the unmatched uploads is theirs"] if unmatched else []
-            summary.standings.append(Standing(person.label, NOT_SUBMITTED, notes=notes))
+
+def _already_noted(record: Record, standing: Standing, marks_outdated: bool) -> list[str]:
+    """Warnings about what the student's notes say in their own words."""
+    conditions = {
+        "a question was lost to a crash or a limit; see the notes": any(
+            verdict.stopped and not verdict.review for verdict in record.verdicts.values()
+        ),
+        "the late penalty takes every point; check the dates": standing.penalty and standing.score == 0,
+        "Moodle has the upload as a draft, and it was graded": record.listing.draft and record.submitted,
+        "the answers changed after they were marked by hand": marks_outdated,
+        "the formgrader and written.csv conflict": any(one.kind == "conflict" for one in standing.reviews),
+    }
+    return [text for text, holds in conditions.items() if holds]

@@ -1,5 +1,5 @@
-"""The instructor's grade sheet.
+"""Stage 5: the instructor's grade sheet, and what goes back to the LMS.
 
-`table` edits a CSV file and leaves every other byte as it was, `layout` finds the students, the
-grade column and its scale, and `matching` says which row is whose.
+`layout` finds a sheet's students, `columns` this lab's column, and `matching` says which row is whose.
+`deliver` fills in a copy with `rewrite`, and writes `upload` and `feedback_zip`.
 """

@@ -4,14 +4,17 @@ import copy
 import csv
 import io
 import json
+import os
 import shutil
 import zipfile
 from pathlib import Path
 
 import pytest
+from nbgrader.api import Gradebook
 
 from willitfit import MiB
 from willitfit.cli import main
+from willitfit_grader import batch
 from willitfit_grader import grade as grading
 from willitfit_grader.authoring.release import release
 from willitfit_grader.authoring.sample_class import filled_in, solved
@@ -21,6 +24,7 @@ from willitfit_grader.extract.answers import Merger
 from willitfit_grader.intake.notebooks import parse
 from willitfit_grader.sandbox.launcher import Launcher
 from willitfit_grader.sandbox.session import Limits
+from willitfit_grader.verdict import Verdict
 
 LIMITS = Limits(seconds=1.5, ram_bytes=900 * MiB, disk_bytes=20 * MiB, output_bytes=8 * MiB, processes=8)
 
@@ -149,11 +153,84 @@ def grade(course, launcher, tmp_path, monkeypatch):
 
     monkeypatch.setattr(grading, "Launcher", Borrowed)
 
-    def run(source, *flags, course=course):
-        out = tmp_path / "out"
-        if main(["grade", "tiny", *map(str, [source, "--out", out, "--course", course, *flags])]):
+    return _command(course, tmp_path / "out")
+
+
+def _command(course, out):
+    def run(source, *flags, course=course, out=out, lab="tiny"):
+        if main(["grade", lab, *map(str, [source, "--out", out, "--course", course, *flags])]):
             return None
         with open(out / "grades.csv", encoding="utf-8", newline="") as table:
             return {row["student"]: row for row in csv.DictReader(table)}
 
     return run
+
+
+@pytest.fixture
+def quick_grade(course, master, tmp_path, monkeypatch):
+    """Like `grade`, for tests of all that surrounds the kernels: only the lab's own solution passes."""
+    solutions = solved(master)
+
+    def judge(name, source):
+        if "SUSPECT" in source:
+            return Verdict(
+                False, "Held.", review="it uses eval", review_line="cell 4, line 1: SUSPECT", ran=source
+            )
+        if source.strip() == solutions[name].strip():
+            return Verdict(True, ran=source)
+        section = "“The peak is a straight line” in the chapter Mini-batching"
+        return Verdict(False, "4 times too small", "elements, not bytes", section, ran=source)
+
+    class Comparer:
+        def __init__(self, *_):
+            self.device = f"virtual {os.environ.get('WILLITFIT_GPU', 't4')}"
+
+        def examine(self, work, *_, **__):
+            return {name: judge(name, answer.source) for name, answer in work.answers.items()}, []
+
+    monkeypatch.setattr(batch, "Examiner", Comparer)
+    monkeypatch.setattr(Launcher, "start", lambda self: None)
+    monkeypatch.setattr(Launcher, "ready", lambda self: True)
+    return _command(course, tmp_path / "out")
+
+
+@pytest.fixture
+def formgrader(tmp_path):
+    """Give marks as the formgrader does, and return the student's manual scores."""
+
+    def mark(student, comment=None, **scores):
+        with Gradebook(f"sqlite:///{tmp_path}/out/gradebook.db", "willitfit") as book:
+            for name, score in scores.items():
+                book.find_grade(name, "tiny", "tiny", student).manual_score = score
+            if comment:
+                book.find_comment("why", "tiny", "tiny", student).manual_comment = comment
+            book.db.commit()
+            grades = book.find_submission_notebook("tiny", "tiny", student).grades
+            return {grade.name: grade.manual_score for grade in grades if grade.manual_score is not None}
+
+    return mark
+
+
+@pytest.fixture
+def put(tmp_path, zipped):
+    """Write one file under the test's folder: a text, bytes, or a zip of a dict. Returns its path."""
+
+    def file(name, content):
+        data = zipped(content) if isinstance(content, dict) else content
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return path
+
+    return file
+
+
+@pytest.fixture(scope="session")
+def right(done):
+    """A notebook worth 7 points, with its written answer pending."""
+    return done().data
+
+
+@pytest.fixture(scope="session")
+def worse(done):
+    """One worth 6."""
+    return done(size="def size(count):\n    return count").data

@@ -14,6 +14,7 @@ from willitfit_grader import gradescope
 from willitfit_grader.gradescope import results_of
 from willitfit_grader.intake.uploads import Identity
 from willitfit_grader.records import Record
+from willitfit_grader.verdict import Verdict
 
 
 @pytest.fixture
@@ -65,12 +66,31 @@ def test_setup_installs_what_run_autograder_uses(root, tmp_path, too_old, python
     assert (root / "venv/bin/python").exists() and "torch==" in (root / "source/requirements.txt").read_text()
 
 
-def test_what_cannot_be_graded_has_no_score(master):
-    results = results_of(master, Record(Identity("s"), problem="a.ipynb is empty"), "visible")
-    assert "a.ipynb is empty" in results["output"] and not {"score", "tests"} & set(results)
-
-
-def test_the_log_says_why_there_is_no_score(root, capsys):
+def test_what_cannot_be_graded_says_so_where_the_student_sees_it(root, capsys):
     (root / "submission/a.ipynb").write_bytes(b"")
-    assert gradescope.main(root) == 1
-    assert "a.ipynb is empty" in capsys.readouterr().err
+    assert gradescope.main(root) == 0 and "a.ipynb is empty" in capsys.readouterr().err
+    results = json.loads((root / "results/results.json").read_text())
+    [test] = results["tests"]
+    assert (results["score"], test["status"], test["visibility"]) == (0, "failed", "visible")
+    assert "a.ipynb is empty" in test["output"] and "Hand in again" in test["output"]
+
+
+def test_a_run_that_is_killed_leaves_results(root, monkeypatch):
+    monkeypatch.setattr(gradescope, "grade", lambda *_: sys.exit(137))
+    with pytest.raises(SystemExit):
+        gradescope.main(root)
+    assert "no fault of yours" in json.loads((root / "results/results.json").read_text())["output"]
+
+
+def test_a_review_earns_nothing_yet_and_keeps_its_reason_from_the_student(master):
+    verdicts = {question.name: Verdict(True) for question in master.questions}
+    verdicts["size"] = Verdict(True, review="it uses eval")
+    results = results_of(master, Record(Identity("s"), verdicts=verdicts), "after_published")
+    assert [test.get("score") for test in results["tests"]] == [0, 2, 4, None]
+    assert "not final" in results["tests"][-1]["output"] and "eval" not in json.dumps(results)
+
+
+def test_another_zip_is_not_overwritten(course, put):
+    download = put("d.zip", {"a.ipynb": "{}"})
+    assert main(["gradescope", "tiny", "--course", str(course), "--out", str(download)]) == 2
+    assert zipfile.ZipFile(download).namelist() == ["a.ipynb"]

@@ -108,7 +108,7 @@ def test_a_notebook_from_the_instructor_stands_in_until_the_upload_changes(
     assert grade(folder, *flags)["ada"]["status"] == "needs_review"
     assert (tmp_path / "out/.gitignore").read_text() == "*\n"
 
-    assert grade(new, "--student", "Ada One") is None and "not in grades.csv" in capsys.readouterr().err
+    assert grade(new, "--student", "Ada Won") is None and "not in grades.csv" in capsys.readouterr().err
     assert outcome(grade(new, "--student", "ada")) == {"ada": ("graded", "6")}
     assert "s-filled.csv was NOT brought up to date" in capsys.readouterr().out
     grade(new, "--student", "One, Ada", *flags)
@@ -149,7 +149,7 @@ def test_names_and_answers_stay_text(grade, write, done, tmp_path):
     )
     assert list(grade(write({"=1+1<script>/x.ipynb": notebook.data}))) == ["'=1+1<script>"]
     pages = list((tmp_path / "out").rglob("*.html"))
-    assert len(pages) == 2 and not any("<script>" in page.read_text() for page in pages)
+    assert len(pages) == 4 and not any("<script>" in page.read_text() for page in pages)
     notebook = next((tmp_path / "out/autograded").rglob("*.ipynb")).read_text()
     assert "<script>x" not in notebook and "[a](" not in notebook
 

@@ -8,7 +8,7 @@ import pytest
 from willitfit import WillItFitError
 from willitfit_grader.extract.choice import choose
 from willitfit_grader.intake import files, notebooks
-from willitfit_grader.intake.uploads import read_uploads
+from willitfit_grader.intake.download import read_uploads
 
 INDEX = """
 submission_11:
@@ -74,6 +74,69 @@ def test_downloads_are_recognised(write, zipped, tmp_path, lms, form):
     uploads = read_uploads(source, tmp_path / "out")
     assert {upload.who.student: upload.who.ids for upload in uploads} == expected
     assert {upload.who.lms for upload in uploads} == {lms}
+
+
+@pytest.mark.parametrize(
+    ("names", "students"),
+    [
+        ("submissions/ada/x submissions/bo/x", "ada bo"),
+        ("week/sorted/ada/x week/sorted/bo/x", "ada bo"),
+        ("submissions/ada submissions/bo", "ada bo"),
+        ("Section_A/ada/x Section_A/bo/x Section_B/cy/x", "ada bo cy"),
+        ("Mon/ada/x Mon/listed/x Tue/cy/x", "ada listed Tue"),
+        ("Mon/a_1_11_x Mon/b_2_12_x Tue/c_3_13_x Tue/d_4_14_x", "a_1 b_2 c_3 d_4"),
+        ("ada/old/x ada/v2/x", "ada"),
+        ("ada/tiny/x ada/other/x bo/tiny/x bo/other/x", "ada bo"),
+        ("ada_2026_11_tiny bo_2026_12_tiny", "ada_2026_11_tiny bo_2026_12_tiny"),
+        ("ada_2026_11_lab/x bo_2025_12_lab/x", "ada_2026_11_lab bo_2025_12_lab"),
+    ],
+)
+def test_a_folder_of_students_is_not_a_student(write, tmp_path, names, students):
+    source = write({f"{name}.ipynb": b"{}" for name in names.split()})
+    uploads = read_uploads(source, tmp_path / "out", ["tiny"], {"listed"})
+    assert [upload.who.student for upload in uploads] == students.split()
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [("Mon/ada Mon/bo Tue/cy Tue/di", "give .*Mon as INPUT"), ("sec1/sam sec2/sam", "may be two students")],
+)
+def test_folders_that_may_be_several_students_are_refused(write, tmp_path, names, cause):
+    with pytest.raises(WillItFitError, match=cause):
+        read_uploads(write({f"{name}/x.ipynb": b"{}" for name in names.split()}), tmp_path / "out")
+
+
+def test_names_may_hold_dates_and_each_other(write, tmp_path):
+    source = write({"5-70 - Ada - Class of 2026 - Mar 1, 2026 926 PM/x.ipynb": b"{}"})
+    [upload] = read_uploads(source, tmp_path / "out")
+    assert (upload.who.name, upload.newest) == ("Ada - Class of 2026", datetime(2026, 3, 1, 21, 26))
+    source = write({"b/Lab_1_a_one_attempt_2026-03-01-10-00-00_x.ipynb": b"{}"}) / "b"
+    assert read_uploads(source, tmp_path / "out", known={"a_one"})[0].who.ids == ["a_one"]
+
+
+def test_canvas_files_are_one_attempt(chosen, done, blank):
+    partial, later = blank().put(size="def size(n): return 4 * n"), done(size="def size(n): return 0")
+    choices = chosen(
+        {"a_1_11_x.ipynb": done().data, "a_1_12_y.ipynb": partial.data}
+        | {"b_2_13_x.ipynb": done().data, "b_2_14_a.ipynb": later.data}
+        | {"c_3_15_x.ipynb": partial.data, "c_3_16_y.ipynb": done().data[:900]}
+    )
+    assert [choices[name].origin for name in ("a_1", "b_2")] == ["a_1_11_x.ipynb", "b_2_14_a.ipynb"]
+    assert "cut short" in choices["c_3"].problem
+
+
+def test_the_timestamp_is_nbgraders_own_in_any_spelling(chosen, done):
+    stamps = {
+        "iso/tiny/timestamp.txt": "2026-03-12T10:00:00+00:00",
+        "second/tiny/timestamp.txt": "2026-03-12 10:00:00.000000 UTC",
+        "second/tiny/old/timestamp.txt": "2026-03-01 10:00:00 UTC",
+        "odd/tiny/timestamp.txt": "3/4/2026 10:00",
+    }
+    choices = chosen(stamps | {f"{name}/tiny/x.ipynb": done().data for name in ("iso", "second", "odd")})
+    assert (
+        choices["iso"].attempt.time == choices["second"].attempt.time == datetime(2026, 3, 12, 10, tzinfo=UTC)
+    )
+    assert "cannot be read" in choices["odd"].attempt.time_doubt
 
 
 def test_times_come_from_names_and_never_from_files(chosen, done):

@@ -12,6 +12,12 @@ from willitfit_grader.results.lateness import Policy, read_extensions
         ("2026-03-06 23:59", "2026-03-06 23:59:59", {}, 0),
         ("2026-03-06", "2026-03-07 00:00:00", {}, 1),
         ("3/16/2026 11:59 PM", "2026-03-16 23:59:30", {}, 0),
+        ("2026-03-07 11:59 PM", "2026-03-07 23:59:30", {}, 0),
+        ("2026-03-07 5 PM", "2026-03-07 17:01:00", {}, 1),
+        ("2026-03-07 12:00 UTC+2", "2026-03-07 10:01:00+00:00", {}, 1),
+        ("2026-11-01 01:30-04:00", "2026-11-01 06:15:00+00:00", {}, 1),  # in the hour that is repeated
+        ("2026-11-01 01:15-05:00", "2026-11-01 05:45:00+00:00", {}, 0),
+        ("2026-03-10", "2026-03-09 12:00:00", {"due": "2026-03-08"}, 0),  # the deadline has moved past it
         ("6 Mar 2026", "2026-03-07 00:00:00", {}, 1),
         ("2026-03-06 23:59", "2026-03-07 04:59:00+00:00", {}, 0),
         ("2026-03-07 23:59", "2026-03-09 00:30:00", {}, 2),  # the clocks go forward in between
@@ -37,6 +43,13 @@ def test_late_by_an_unknown_time_is_not_decided():
     ("policy", "cause"),
     [
         (Policy("01/02/2026"), "year first"),
+        (Policy("March 7"), "year first"),
+        (Policy("2026-03"), "year first"),
+        (Policy("2026-03-07 23:59 CST"), "write its offset"),
+        (
+            Policy("2026-03-07", extensions={"ada": {"due": "2025-03-10"}}),
+            "ada until 2025-03-10, which is before",
+        ),
         (Policy("2026-02-30"), "is no date"),
         (Policy("2026-02-03", "Eastern"), "no time zone"),
         (Policy(late_penalty="1"), "need --due"),
@@ -46,8 +59,8 @@ def test_late_by_an_unknown_time_is_not_decided():
 )
 def test_what_could_be_misread_is_refused(policy, cause):
     with pytest.raises(WillItFitError, match=cause):
-        policy.check()
-        policy.judge(datetime.fromisoformat("2026-02-03 12:00Z"), False, {})
+        policy.check(new_extensions=True)
+        policy.check_comparable(datetime.fromisoformat("2026-02-03 12:00Z"))
 
 
 def test_extensions_are_read_as_a_spreadsheet_saves_them(tmp_path):

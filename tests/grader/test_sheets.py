@@ -11,12 +11,10 @@ from hypothesis import strategies as st
 
 from willitfit import WillItFitError
 from willitfit_grader.intake.uploads import Identity
-from willitfit_grader.results.publish import Summary, _fill
-from willitfit_grader.results.scores import Standing
-from willitfit_grader.roster import Roster
 from willitfit_grader.sheets.layout import Sheet
-from willitfit_grader.sheets.matching import match
-from willitfit_grader.sheets.table import Table
+from willitfit_grader.sheets.matching import find_rows
+from willitfit_grader.sheets.rewrite import replaced
+from willitfit_grader.tables import Table
 
 # Each has § where the grade goes, and is out of 20.
 SHEETS = {
@@ -33,6 +31,12 @@ SHEETS = {
 }
 
 
+def match(sheet, students, by_hand):
+    matching = find_rows(sheet, students, by_hand)
+    matching.drop_shared_rows()
+    return matching
+
+
 def sheet_of(tmp_path, text, encoding="utf-8", **options):
     (path := tmp_path / "sheet.csv").write_bytes(text.replace("§", "").encode(encoding))
     return Sheet(path, "tiny", **options)
@@ -45,13 +49,13 @@ def test_only_the_grade_changes(tmp_path, kind, encoding):
     ids = {"Canvas": ["12"], "Moodle": ["12"], "Brightspace": []}.get(lms, ["ada"])
     person = match(sheet, [Identity("a", lms, "Ada Óne", ids)], {}).people["a"]
     expected = SHEETS[kind].replace("§", "7,5" if ";" in SHEETS[kind] else "7.5")
-    assert sheet.table.replaced(sheet.column, [(person.row, sheet.number(7.5))]) == expected.encode(encoding)
+    assert replaced(sheet.table, sheet.column, [(person.row, sheet.number(7.5))]) == expected.encode(encoding)
     assert (sheet.points, len(sheet.people)) == (20, 1)
 
 
 def test_a_decimal_comma_is_quoted_and_a_short_row_is_extended(tmp_path):
     sheet = sheet_of(tmp_path, 'Student,ID,Note,Lab (1)\nPoints Possible,,,"10,00"\nAda,1\n')
-    assert sheet.table.replaced(sheet.column, [(sheet.people[0].row, sheet.number(0.5))]).endswith(
+    assert replaced(sheet.table, sheet.column, [(sheet.people[0].row, sheet.number(0.5))]).endswith(
         b'Ada,1,,"0,5"\n'
     )
 
@@ -67,7 +71,7 @@ def test_any_neighbouring_text_survives(texts, separator):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "s.csv")).write_bytes(text.getvalue().encode())
         table = Table(path)
-    filled = table.replaced(5, [(row, "1") for row in table.rows[1:]]).decode()
+    filled = replaced(table, 5, [(row, "1") for row in table.rows[1:]]).decode()
     assert list(csv.reader(io.StringIO(filled, newline=""), delimiter=separator))[1:] == [
         [*row[:5], "1"] for row in rows[1:]
     ]
@@ -133,11 +137,57 @@ def test_brightspace_may_put_an_id_before_the_name(tmp_path, name, line):
     assert (person and person.row.line) == line
 
 
-def test_an_excuse_is_kept_and_extra_credit_is_pointed_out(tmp_path):
-    sheet = sheet_of(tmp_path, "Student,ID,Lab (1)\nPoints Possible,,10\nAda,1,EX\nBo,2,\n")
-    students = [Identity("a", "Canvas", ids=["1"]), Identity("b", "Canvas", ids=["2"])]
-    summary = Summary([Standing("a", "graded", 3), Standing("b", "graded", 11)], 10)
-    _fill(sheet, Roster(students, sheet, {}, {}), summary, tmp_path)
-    assert summary.sheet.read_text().endswith("Ada,1,EX\nBo,2,11\n")
-    assert "1 graded student(s) are excused" in summary.warnings[1]
-    assert "1 score(s) are above the maximum" in summary.warnings[2]
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ('Username,Sections,Grade\nada,"1,2",\n', "1.7"),
+        ("Username;Room;Grade\nada;2.14;\n", "1,7"),
+        ('Student,ID,Quiz (1),tiny (2)\nAda,1,"2,5",\n', "1,7"),
+    ],
+)
+def test_only_grades_set_the_decimal_mark(tmp_path, text, number):
+    assert sheet_of(tmp_path, text).number(1.7) == number
+
+
+@pytest.mark.parametrize(
+    ("titles", "cells", "chosen"),
+    [
+        ("how-deep (1)", "", "names the lab how-deep"),
+        ("Lab 3 (1)", "4.5", "has grades already"),
+        ("Pre-lab quiz: tiny (1),Lab 3 (2)", "4.5,", "has grades already"),
+        ("Pre-lab quiz: tiny (1),Lab 3 (2)", ",", "may be for other work"),
+        ("tiny-2 (1)", "", "names the lab tiny-2"),
+        ("Pre-lab quiz: tiny (1),Lab 3: Tiny (2)", "4.5,3", 3),
+        ("tiny 2 (1),tiny notebook (2)", "4.5,", 3),
+        ("Lab 3 (1)", "Needs Grading", 2),
+    ],
+)
+def test_no_grade_goes_into_a_doubtful_column(tmp_path, titles, cells, chosen):
+    text, labs = f"Student,ID,{titles}\nAda,1,{cells}\n", ["tiny", "tiny-2", "how-deep"]
+    if isinstance(chosen, int):
+        assert sheet_of(tmp_path, text, labs=labs).column == chosen
+        return
+    with pytest.raises(WillItFitError, match=f"{chosen}.*--column"):
+        sheet_of(tmp_path, text, labs=labs)
+    assert sheet_of(tmp_path, text, labs=labs, filled_before=titles.split(",")[0]).column == 2
+
+
+def test_the_exact_spelling_of_an_id_wins(tmp_path):
+    students = [Identity(name, ids=[name]) for name in ("0456", "456")]
+    sheet = sheet_of(tmp_path, "Student ID,Name,Grade\n0456,Bea,\n456,Cal,\n")
+    assert {name: one.row.line for name, one in match(sheet, students, {}).people.items()} == {
+        "0456": 2,
+        "456": 3,
+    }
+    assert list(match(sheet_of(tmp_path, "Student ID,Name,Grade\n456,Cal,\n"), students, {}).people) == [
+        "456"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("Иван Петров", "cp1251"), ("山田 太郎", "cp932"), ("Łukasz", "cp1250")]
+)
+def test_a_sheet_in_any_code_page_comes_back_unchanged(tmp_path, name, encoding):
+    text = f"Student,ID,tiny (1)\n{name},1,§\n"
+    sheet = sheet_of(tmp_path, text, encoding)
+    assert replaced(sheet.table, 2, [(sheet.people[0].row, "3")]) == text.replace("§", "3").encode(encoding)

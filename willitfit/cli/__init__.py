@@ -20,6 +20,7 @@ COMMANDS = {
     "calibrate": "record a real GPU's figures, or compare the virtual GPU with such a record",
     "release": "write hand-outs that need nothing but the notebook",
     "grade": "grade a class",
+    "term": "add up a term's labs",
     "gradescope": "write a Gradescope autograder",
     "verify": "test a lab's tests against right and wrong answers",
     "new": "start a lab of your own",

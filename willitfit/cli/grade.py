@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="grade this student again, and no other",
     )
     add_course(parser)
+    add("--book-url", metavar="URL", help="where your students read the book, for links in the feedback")
 
     add = parser.add_argument_group("grade sheet").add_argument
     add("--sheet", metavar="CSV", type=Path, help="the LMS's sheet; a filled-in copy goes to DIR")
@@ -46,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--matches", metavar="CSV", type=Path, help="student,sheet_id for uploads that match no row")
 
-    add = parser.add_argument_group("lateness (DIR remembers these)").add_argument
-    add("--due", metavar="WHEN", help="such as '2026-01-31 23:59'; 'none' forgets it")
+    add = parser.add_argument_group("lateness (DIR remembers these; 'none' forgets one)").add_argument
+    add("--due", metavar="WHEN", help="such as '2026-01-31 23:59'")
     add("--timezone", metavar="ZONE", help="of times that name none, such as America/New_York")
     add("--late-penalty", metavar="AMOUNT", help="per day begun: points (1.5) or a share of the lab (10%%)")
     add("--extensions", metavar="CSV", type=Path, help="student, with due, days or submitted")
@@ -83,8 +84,9 @@ def run(args: argparse.Namespace) -> int:
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     with instructor_extra():
         from willitfit_grader.course import load_master
-        from willitfit_grader.grade import Options, grade
+        from willitfit_grader.grade import grade
         from willitfit_grader.sandbox.session import Limits
+        from willitfit_grader.settings import Options
 
         master = load_master(args.course, args.lab)
         flags = {name: value for name, value in vars(args).items() if name in Options.__dataclass_fields__}
@@ -94,10 +96,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
 def _print(summary: Any, out: Path) -> None:
     def line(*cells: str) -> None:
         text = f"{cells[0]:<{width}}  {cells[1]:<13}  {cells[2]:>10}  {cells[3]}"
-        print("".join(letter if letter.isprintable() else " " for letter in text).rstrip())
+        print(_printable(text).rstrip())
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a name may not exist in the terminal's encoding
@@ -116,7 +122,13 @@ def _print(summary: Any, out: Path) -> None:
     counts = [
         sum(s.status == status for s in everyone) for status in ("graded", "needs_review", "not_submitted")
     ]
-    print("\n{} graded, {} to review, {} not submitted.".format(*counts), *summary.warnings, sep="\n")
+    print("\n{} graded, {} to review, {} not submitted.".format(*counts))
+    for warning in summary.warnings:
+        print(_printable(warning))
     print(f"Grades: {out / 'grades.csv'}\nReport: {out / 'report.html'}")
     if summary.sheet:
         print(f"Sheet:  {summary.sheet}")
+    if any(standing.pending for standing in everyone):
+        for page in summary.marking_pages.values():
+            print(f"Mark:   {page}, or {out / 'written.csv'}; then run this command again")
+    print("\nTo upload:", *(f"{number}. {step}" for number, step in enumerate(summary.steps, 1)), sep="\n")

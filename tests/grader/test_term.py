@@ -1,0 +1,88 @@
+"""`willitfit term`, on folders that `grade` wrote."""
+
+import csv
+import json
+
+import pytest
+
+from willitfit.cli import main
+
+
+@pytest.fixture
+def lab(quick_grade, put, tmp_path):
+    """Grade a download into a folder of its own, as if the lab had this name."""
+
+    def graded(name, download, sheet=None):
+        flags = ["--sheet", put("s.csv", sheet)] if sheet else []
+        assert quick_grade(put("d.zip", download), *flags, out=tmp_path / name)
+        put(f"{name}/grading.json", json.dumps({"format": 1, "lab": name}))
+        return tmp_path / name
+
+    return graded
+
+
+@pytest.fixture
+def term(tmp_path):
+    def run(*words):
+        if main(["term", *map(str, words), "--out", str(tmp_path / "term.csv")]):
+            return None
+        with open(tmp_path / "term.csv", encoding="utf-8", newline="") as table:
+            return {row[0]: row[1:] for row in csv.reader(table)}
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def final(done, blank):
+    """Notebooks by their score, with nothing left to mark."""
+    unwritten = {"why": blank().text("why")}
+    return {7: done(**unwritten).data, 6: done(size="def size(n): return n", **unwritten).data}
+
+
+def test_weights_dropping_and_open_cells(lab, term, final, right, put, capsys):
+    sheet = "Student,ID,tiny (7)\nAda,1,\nBo,2,\nCy,3,\nDi,4,\nEd,5,{}\n"
+    first = {
+        f"{name}_{n}_1{n}_x.ipynb": final[7] for n, name in enumerate(["park", "bo", "cy", "di", "ed"], 1)
+    }
+    second = {"lee_1_21_x.ipynb": final[6], "bo_2_22_x.ipynb": right, "cy_3_23_x.ipynb": b""}
+    folders = lab("one", first), lab("two", second, sheet.format("EX"))
+    assert term(*folders, "--weights", "two=2") == {
+        "student": ["one", "two", "total", "max_total", "percent", "notes"],
+        "bo_2": ["7", "pending", "open", "", "open", "pending: two"],
+        "cy_3": ["7", "needs_review", "open", "", "open", "needs_review: two"],
+        "di_4": ["7", "0", "7", "30", "23.33", "not submitted: two"],
+        "Ed_5": ["7", "excused", "7", "10", "70", ""],
+        "lee_1": ["7", "6", "19", "30", "63.33", ""],
+    }
+    rows = term(*folders, "--drop-lowest", 1)
+    assert rows["lee_1"][2:] == ["7", "10", "70", "dropped: two"] and rows["bo_2"][2] == "open"
+    assert rows["Ed_5"][2] == "7"
+
+    for words, cause in [
+        (["--weights", "three=2"], "the labs are one, two"),
+        (["--drop-lowest", 2], "from 0 to 1"),
+        ([folders[0] / "records"], "not a folder that"),
+    ]:
+        assert term(*folders, *words) is None and cause in capsys.readouterr().err
+    path = put("term.csv", "my own sheet")
+    assert term(*folders) is None and path.read_text() == "my own sheet"
+
+
+def test_moodle_numbers_its_participants_anew_in_each_lab(lab, term, final):
+    def moodle(name, people, with_sheet=True):
+        rows = "".join(f"Participant {n},{who},{email}@example.invalid,\n" for n, who, email, _ in people)
+        download = {f"{who}_{n}_assignsubmission_file/x.ipynb": final[score] for n, who, _, score in people}
+        return lab(
+            name, download, f"Identifier,Full name,Email address,Grade\n{rows}" if with_sheet else None
+        )
+
+    one = moodle("one", [(1, "Sam Lee", "s1", 7), (2, "Sam Lee", "s2", 6), (3, "Al Roe", "a", 7)])
+    two = moodle("two", [(2, "Sam Lee", "s1", 7), (3, "Sam Lee", "s2", 6), (1, "Al Doe", "a", 6)])
+    assert sorted(row[:2] for row in list(term(one, two).values())[1:]) == [
+        ["6", "6"],
+        ["7", "6"],
+        ["7", "7"],
+    ]
+    rows = term(one, moodle("three", [(8, "Sam Lee", "", 7), (9, "Al Roe", "", 6)], with_sheet=False))
+    assert rows.pop("Al Roe_9")[:3] == ["7", "6", "13"]
+    assert [row[2] for row in rows.values()] == ["total", "open", "open", "open"]
