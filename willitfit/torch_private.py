@@ -34,7 +34,7 @@ def intercept_counters(correct: Callable[[Any, int], Any], before_reset: Callabl
 
         return announce_and_reset
 
-    wrappers = dict.fromkeys(("_cuda_memoryStats", "_accelerator_getDeviceStats"), corrected)
+    wrappers: dict[str, Any] = dict.fromkeys(("_cuda_memoryStats", "_accelerator_getDeviceStats"), corrected)
     wrappers |= dict.fromkeys(("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"), announced)
     for name, wrap in wrappers.items():
         if read_counters and hasattr(torch._C, name):

@@ -208,6 +208,24 @@ def test_a_long_run_is_read_in_batches_and_then_cut(monkeypatch):
     assert seen.steps == 3 and "Only the first" in seen.caveats[0]
 
 
+@pytest.mark.parametrize("batch_events", [5, recorder.BATCH_EVENTS])
+def test_garbage_that_a_snapshot_would_free_spoils_nothing(monkeypatch, batch_events):
+    take = torch_private.snapshot
+    doomed = [batch() for _ in range(30)]
+
+    def snapshot_of_many_objects():
+        taken, cycle = take(), [doomed.pop()]
+        cycle.append(cycle)
+        del cycle
+        return taken | {"enough to start a collection": [[] for _ in range(5000)]}
+
+    monkeypatch.setattr(recorder, "BATCH_EVENTS", batch_events)
+    monkeypatch.setattr(torch_private, "snapshot", snapshot_of_many_objects)
+    with timeline() as seen:
+        mlp()(batch()).sum().backward()
+    assert not seen.caveats and seen.peak_stage == "backward 1"
+
+
 def test_a_lost_history_is_admitted(monkeypatch):
     monkeypatch.setattr(history, "ENTRIES", 50)
     with timeline() as seen:

@@ -15,7 +15,7 @@ from ..display.panel import Note, Panel, View, measured_panel, shell
 from ..measuring import baseline
 from ..measuring.call_counts import helper
 from ..tools.allocator_map import ActiveBlocks, Block
-from ..tools.tensors import address_of, live_instances
+from ..tools.tensors import address_of, live_instances, no_collection
 from ..tools.workspaces import cublas_workspaces
 from ..units import KiB, format_bytes
 from .references import Route, caller, locals_of, reachable
@@ -174,15 +174,10 @@ def holders(top: int = 10) -> Holders:
     Tensors that an autograd graph has saved count towards whoever holds the graph. Nothing is freed.
     """
     baseline.require_gpu()
-    collecting = gc.isenabled()
-    gc.disable()  # or the search itself would set off a collection, and hide a cycle
-    try:
+    with no_collection():  # which would hide a cycle
         active = ActiveBlocks()
         found = _trace(active)
         workspaces = cublas_workspaces(torch.cuda.current_device())
-    finally:
-        if collecting:
-            gc.enable()
     groups: dict[tuple[str, str, str], list[Block]] = defaultdict(list)
     for block, ((route, _), *_others) in found.items():
         groups[_any_index(_holder(route)), route.how, route.group].append(block)

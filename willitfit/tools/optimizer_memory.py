@@ -46,7 +46,7 @@ def _group_bytes(kind: type[Optimizer], group: dict[str, Any]) -> tuple[int, int
     # On a GPU, `foreach` is the default. A fused step keeps the same state, and makes no temporary.
     chosen = group | {"foreach": group.get("foreach") is not False, "fused": False, "capturable": False}
     accepted = inspect.signature(kind).parameters.keys() - {"params"}
-    options = {
+    options: dict[str, Any] = {
         name: float(value) if isinstance(value, torch.Tensor) else value
         for name, value in chosen.items()
         if name in accepted

@@ -1,7 +1,8 @@
 """Finds the CUDA tensors inside a value, and where their bytes lie."""
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
@@ -10,12 +11,25 @@ import torch
 from .. import torch_private
 
 
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Keep the garbage collector from freeing tensors while we look: our own objects would set it off."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def live_instances(*classes: type) -> list[Any]:
     """Every object of these classes in the process. PyTorch alone makes 300,000 others, so it is slow."""
+    subclasses: Callable[[type], list[type]] = type.__subclasses__
     wanted, newest = set[type](), set(classes)
     while newest:
         wanted |= newest
-        newest = {subclass for kind in newest for subclass in type.__subclasses__(kind)} - wanted
+        newest = {subclass for kind in newest for subclass in subclasses(kind)} - wanted
     objects = gc.get_objects()
     # By exact type: isinstance() would run the code of every proxy object.
     return list(compress(objects, map(wanted.__contains__, map(type, objects))))

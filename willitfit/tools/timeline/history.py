@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import torch_private
+from ..tensors import no_collection
 
 ENTRIES = 300_000  # the most that PyTorch is asked to keep, for code in which no hook is ever called
 
@@ -22,6 +23,7 @@ def join(reader: Reader) -> None:
     _readers.append(reader)
 
 
+@no_collection()  # a release between the snapshot and the restart would be in neither
 def empty() -> None:
     """Let every reader catch up, and then drop what all have read."""
     snapshot = torch_private.snapshot()

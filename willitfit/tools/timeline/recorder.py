@@ -28,7 +28,7 @@ from torch.optim.optimizer import (
 
 from ... import torch_private
 from ...measuring import counters
-from ..tensors import address_of, cuda_tensors, live_instances
+from ..tensors import address_of, cuda_tensors, live_instances, no_collection
 from ..workspaces import cublas_workspaces
 from . import history
 from .ledger import Ledger
@@ -72,8 +72,10 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         history.join(self._catch_up)
-        self.ledger = Ledger(torch_private.snapshot(), self.device, counters.ballast_addresses(self.device))
-        self._counted = counters.event_count(self.device)
+        with no_collection():  # the snapshot and the count have to be of one instant
+            ballast = counters.ballast_addresses(self.device)
+            self.ledger = Ledger(torch_private.snapshot(), self.device, ballast)
+            self._counted = counters.event_count(self.device)
         hooks, own_work = nn.modules.module, partial(self._noting, self.own_work)
         with ExitStack() as stack:
             stack.callback(self._finish)
@@ -88,6 +90,7 @@ class Recorder:
             stack.callback(counters.around_own_work.remove, own_work)
             yield
 
+    @no_collection()
     def _finish(self) -> None:
         if self.truncated:
             return
