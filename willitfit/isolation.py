@@ -1,12 +1,12 @@
 """Keeps one check from changing the next: settings, the counters' functions, stderr and garbage."""
 
 import gc
+import operator
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -30,19 +30,28 @@ class Instruments:
     def __init__(self) -> None:
         counters.listen()
         ours = [baseline, budgets, checks, conduct, counters, measurement]
-        self._functions: list[tuple[Any, str, Any]] = [
-            (module, name, value)
+        self._functions = {
+            module: {name: value for name, value in vars(module).items() if callable(value)}
             for module in torch_private.counter_modules() + ours
-            for name, value in vars(module).items()
-            if callable(value)
-        ]
+        }
 
     def restore(self) -> list[str]:
         """Put back whatever was replaced, and return its names."""
-        replaced = [entry for entry in self._functions if vars(entry[0]).get(entry[1]) is not entry[2]]
-        for module, name, value in replaced:
-            setattr(module, name, value)
-        return [f"{module.__name__}.{name}" for module, name, _ in replaced]
+        replaced = []
+        for module, functions in self._functions.items():
+            if not all(map(operator.is_, map(vars(module).get, functions), functions.values())):
+                for name in [
+                    name for name, value in functions.items() if vars(module).get(name) is not value
+                ]:
+                    setattr(module, name, functions[name])
+                    replaced.append(f"{module.__name__}.{name}")
+        return replaced
+
+
+def seed_torch() -> None:
+    """`torch.manual_seed(0)` also formats a traceback for each kind of device that is absent."""
+    torch.default_generator.manual_seed(0)
+    torch.cuda.manual_seed_all(0)
 
 
 @contextmanager
@@ -63,7 +72,7 @@ def standard_settings() -> Iterator[None]:
         )
         torch.cuda.set_per_process_memory_fraction(1.0)
         stack.enter_context(torch.enable_grad())
-        torch.manual_seed(0)
+        seed_torch()
         yield
 
 

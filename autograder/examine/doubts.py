@@ -3,12 +3,13 @@
 What the solution does itself is never a reason, so a lab may ask for anything.
 """
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from willitfit.comparisons import holds
-from willitfit.units import format_bytes
+from willitfit.units import MiB, format_bytes
 
 from .report import Doubt, Report
 
@@ -18,6 +19,8 @@ _MEMORY = ("at most", "at least", "fits")
 # A forward pass alone is a third of a training step. Right answers that recompute less than the
 # solution does, or that skip the masked half of attention, do half of its arithmetic or more.
 _LEAST_ARITHMETIC = 0.4
+_MOST_UNMEASURED = 0.6  # a pass for the accuracy, after training, is half of the forward arithmetic
+_MUCH_BYTES = 32 * MiB
 _SCALE_DRIFT = 100  # an answer may draw random numbers, and so change the expected values, but not this far
 
 
@@ -36,14 +39,17 @@ def about(report: Report, clean: Sequence[Report]) -> Iterator[Doubt]:
         yield Doubt(f"the tests pass, but the code {what}, so their result cannot be confirmed", line)
     for reason in other_figures(report, clean):
         yield Doubt(reason, answer_line(report))
-    yield from _other_path(report, clean[0])
-    yield from _less_work(report, clean[0])
+    for look in (_other_path, _less_work, _work_after_the_cut, _memory_from_before):
+        yield from look(report, clean[0])
 
 
 def answer_line(report: Report) -> str:
-    """Where no one line is to blame: the last definition, which as a rule is the answer."""
-    last = [statement for statement in report.statements if statement.declares][-1:]
-    return "".join(report.line(f"<cell {statement.cell}>", statement.line) for statement in last)
+    """Where no one line is to blame: the start of the last definition, which as a rule is the answer."""
+    for statement in reversed(report.statements):
+        if start := re.search(r"(?m)^(def|class) ", statement.source):
+            below = statement.source.count("\n", 0, start.start())
+            return report.line(f"<cell {statement.cell}>", statement.line + below)
+    return "".join(report.line(f"<cell {each.cell}>", each.line) for each in report.statements[-1:])
 
 
 def _by_place(report: Report) -> dict[tuple[int, str, str], list[Seen]]:
@@ -79,6 +85,12 @@ def other_figures(report: Report, clean: Sequence[Report]) -> Iterator[str]:
                 true = true | {"expected": seen["expected"]}
             if not holds(kind, seen["found"], true["expected"], true["tolerance"]):
                 yield _disagreement(seen, true)
+            elif true["label"] == "peak" and _was_measured(true) and not _was_measured(seen):
+                yield "the test reports a peak that was not measured"
+
+
+def _was_measured(seen: Seen) -> bool:
+    return seen["found"] in seen["peaks_bytes"]
 
 
 def _disagreement(seen: Seen, true: Seen) -> str:
@@ -88,13 +100,22 @@ def _disagreement(seen: Seen, true: Seen) -> str:
     return f"the test compared {true['label']} with {theirs}, but a clean run gives {ours}"
 
 
+def _of_kinds(report: Report, kinds: Sequence[str]) -> list[Seen]:
+    return [seen for outcome in report.outcomes for seen in outcome["seen"] if seen["kind"] in kinds]
+
+
+def _pairs(report: Report, clean: Report, kinds: Sequence[str]) -> Iterator[tuple[Seen, Seen]]:
+    theirs, ours = _by_place(report), _by_place(clean)
+    for key in (key for key in ours if key[2] in kinds):
+        yield from zip(theirs.get(key, []), ours[key], strict=False)
+
+
 def _ways(report: Report, kinds: Sequence[str]) -> dict[tuple[Any, ...], set[bool]]:
-    """The ways that each `if` went, in the code that ran before comparisons of these kinds."""
+    """The ways that each condition went, in the code that ran before comparisons of these kinds."""
     ways = defaultdict(set)
-    for outcome in report.outcomes:
-        for seen in outcome["seen"]:
-            for *place, taken in seen["branches"] if seen["kind"] in kinds else []:
-                ways[tuple(place)].add(taken)
+    for seen in _of_kinds(report, kinds):
+        for *place, taken in seen["branches"]:
+            ways[tuple(place)].add(taken)
     return ways
 
 
@@ -106,22 +127,48 @@ def _forks(report: Report) -> list[tuple[Any, ...]]:
 
 
 def _other_path(report: Report, clean: Report) -> Iterator[Doubt]:
-    """An `if` that goes one way whenever memory is measured, and the other whenever values are compared."""
+    """A condition that always goes one way when memory is measured, and the other when values are."""
     for filename, line, _ in [] if _forks(clean) else _forks(report):
         reason = "the code whose memory was measured is not the code whose values were compared"
         yield Doubt(reason, report.line(filename, line))
 
 
 def _less_work(report: Report, clean: Report) -> Iterator[Doubt]:
-    """A measured call with much less arithmetic than the solution's, where another call gives the values."""
-    theirs, ours = _by_place(report), _by_place(clean)
-    if not any(kind == "close" for _, _, kind in ours):
+    """A measured call with far less arithmetic than the solution's, where another gives the values."""
+    for seen, true in _pairs(report, clean, _MEMORY) if _of_kinds(clean, ["close"]) else []:
+        done, due = seen["multiply_adds"], true["multiply_adds"]
+        if seen["cut_short"] or true["cut_short"]:  # so compare the work for each element
+            done, due = done / max(1, seen["elements"]), due / max(1, true["elements"])
+        if done < _LEAST_ARITHMETIC * due:
+            share = f"{done / due:.0%} of the solution's arithmetic"
+            yield Doubt(f"the call whose memory was measured did only {share}", answer_line(report))
+
+
+def _work_after_the_cut(report: Report, _clean: Report) -> Iterator[Doubt]:
+    """A check ends a steady loop early. That says nothing of another line, or a larger batch, further on."""
+    measured = [seen for seen in _of_kinds(report, _MEMORY) if seen["by_line"]]
+    if not measured or not all(seen["cut_short"] for seen in measured):
         return
-    for key in (key for key in ours if key[2] in _MEMORY):
-        for seen, true in zip(theirs.get(key, []), ours[key], strict=False):
-            done, due = seen["multiply_adds"], true["multiply_adds"]
-            if seen["cut_short"] or true["cut_short"]:  # so compare the work for each element
-                done, due = done / max(1, seen["elements"]), due / max(1, true["elements"])
-            if done < _LEAST_ARITHMETIC * due:
-                share = f"{done / due:.0%} of the solution's arithmetic"
-                yield Doubt(f"the call whose memory was measured did only {share}", answer_line(report))
+    most_rows: Counter[tuple[str, int]] = Counter()
+    for filename, line, rows, _ in (entry for seen in measured for entry in seen["by_line"]):
+        most_rows[filename, line] = max(most_rows[filename, line], rows)
+    compared = [entry for seen in _of_kinds(report, ["close"]) for entry in seen["by_line"]]
+    unmeasured = [entry for entry in compared if entry[2] > 2 * most_rows[entry[0], entry[1]]]
+    if sum(entry[3] for entry in unmeasured) > _MOST_UNMEASURED * sum(entry[3] for entry in compared):
+        reason = "the measured call was ended early, before it reached the work that gives the values"
+        yield Doubt(reason, report.line(*unmeasured[0][:2]))
+
+
+def _memory_from_before(report: Report, clean: Report) -> Iterator[Doubt]:
+    """A peak is growth. What an answer holds when the measurement begins, it can reuse without growing."""
+    for seen, true in _pairs(report, clean, ["at most", "equal", "fits"]):
+        if (
+            seen["starts_bytes"]
+            and true["starts_bytes"]
+            and (true["kind"] != "fits" or true["label"] == "peak")
+        ):
+            extra_bytes = seen["starts_bytes"][0] - true["starts_bytes"][0]
+            room_bytes = _MUCH_BYTES if true["kind"] == "equal" else true["expected"] - seen["found"]
+            if extra_bytes > max(room_bytes, MiB):
+                held = f"the code already held {format_bytes(extra_bytes)} when the measurement began"
+                yield Doubt(f"{held}, and the test does not count that", answer_line(report))

@@ -14,17 +14,10 @@ from ..course import SETUP_ID, Cell, Master, Question, grading_of, source_of
 from ..intake.notebooks import StudentCell
 from .dependencies import Statement, needed, split
 from .listing import visible
+from .readings import Reading, with_scratch
 from .written import written_answer
 
 _CELLS_PER_KNOWN_CELL = 6  # with more, and few of the answers, a notebook is about something else
-
-
-@dataclass
-class Reading:
-    """Another choice of statements that the student may have run before a test."""
-
-    description: str
-    statements: list[Statement]
 
 
 @dataclass
@@ -52,27 +45,6 @@ class Work:
 
 def _words(text: str) -> str:
     return " ".join(text.split())
-
-
-def _with_scratch(
-    needs: list[Statement], end: float, used: set[Statement], runnable: list[Statement]
-) -> list[Reading]:
-    """Runs of the notebook from the top, if it has statements that do something and that no answer names."""
-    scratch = [statement for statement in runnable if statement not in used and not statement.declares]
-    everything = sorted(dict.fromkeys([*runnable, *used]), key=lambda each: (each.cell, each.line))
-    readings = []
-    if any(statement.cell <= end for statement in scratch):
-        above = [statement for statement in everything if statement.cell <= end or statement in needs]
-        readings.append(Reading("after all of the student's cells above the test have run", above))
-    if any(statement.cell > end for statement in scratch) or _redefined(needs, end, used, runnable):
-        readings.append(Reading("after all of the student's cells have run", everything))
-    return readings
-
-
-def _redefined(needs: list[Statement], end: float, used: set[Statement], runnable: list[Statement]) -> bool:
-    """Whether a cell below the test defines something of the answer's again."""
-    names = {name for statement in needs for name in statement.binds}
-    return any(s.cell > end and s not in used and s.binds & names for s in runnable)
 
 
 def _handout_cells(master: Master) -> list[Cell]:
@@ -120,7 +92,7 @@ class Merger:
                 )
                 if (first_run := self._needed(question, last, own, given)) != answer.statements:
                     answer.other_readings.append(Reading("without the cells below the answer", first_run))
-            answer.other_readings += _with_scratch(answer.statements, end, used, runnable)
+            answer.other_readings += with_scratch(answer.statements, end, used, runnable)
         work.own_cells = [cell for cell in cells if cell.number not in places and cell.source.strip()]
         for cell in self.master.written:
             name = grading_of(cell)["grade_id"]
@@ -261,7 +233,13 @@ class Merger:
                 return Answer(cells[broken[-1] - 1].source, syntax_error=errors[broken[-1]])
             if not defining:
                 work.notes.append(f"{name}: no cell defines {' or '.join(question.defines)}")
-            if all(statement.shape in self._stubs for statement in statements if "*" not in statement.binds):
+            # `%run` may define anything, and so may `import *`.
+            harmless = [
+                s
+                for s in statements
+                if s.shape in self._stubs or ("*" in s.binds and s.declares and defining)
+            ]
+            if len(harmless) == len(statements):
                 return Answer("\n\n".join(cells[n - 1].source for n in homes))
 
         if len(homes) > 1:

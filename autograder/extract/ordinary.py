@@ -25,6 +25,7 @@ UNUSUAL_NAMES = _names(
     tb_frame gi_frame gi_code cr_frame ag_frame get_objects get_referrers get_referents
     attrgetter methodcaller update_wrapper Formatter get_field
     caching_allocator_enable caching_allocator_disabled change_current_allocator cudart
+    ctypes ctypeslib stride_tricks __array_interface__ load_library
     """
 )
 RUNS_TEXT = _names("eval exec breakpoint")
@@ -40,7 +41,6 @@ _WHOLE_PACKAGES = _names(
 _PARTS_OF = {
     "gc": _names("collect disable enable isenabled garbage get_count"),
     "os": _names("cpu_count environ getcwd getenv getpid listdir makedirs mkdir path PathLike remove unlink"),
-    "subprocess": _names("check_output run PIPE"),
     "sys": _names(
         """exc_info exception exit float_info getrecursionlimit getrefcount getsizeof last_exc last_traceback
         last_type last_value maxsize platform setrecursionlimit stderr stdout version version_info"""
@@ -84,23 +84,31 @@ def may_use(module: str, name: str) -> bool:
 
 def unusual_in(tree: ast.AST) -> Iterator[tuple[int, str]]:
     """Each line that does something unusual, and what."""
+    # `functools.wraps` copies any attribute from anything to anything, unless it decorates a plain function.
+    decorators = [node.decorator_list[-1:] for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    calls = [each for last in decorators for each in last if isinstance(each, ast.Call)]
+    plain = {
+        call.func for call in calls if [type(arg) for arg in call.args] == [ast.Name] and not call.keywords
+    }
     for node in ast.walk(tree):
-        if what := _unusual(node):
+        if what := _unusual(node, node in plain):
             yield getattr(node, "lineno", 1), what
 
 
-def _unusual(node: ast.AST) -> str:
+def _unusual(node: ast.AST, is_plain_decorator: bool) -> str:
     match node:
-        case ast.Attribute(value=ast.Call(func=ast.Name(id="super"))):
+        case ast.Attribute(value=ast.Call(func=ast.Name(id="super")), attr="__setattr__" | "__delattr__"):
             return ""
+        case ast.Attribute(attr="wraps") | ast.Name(id="wraps") | ast.alias(name="wraps", asname=str()):
+            return "" if is_plain_decorator else "uses wraps"
         case ast.Attribute(attr=name) | ast.alias(name=name) if name in UNUSUAL_NAMES:
             return f"uses {name}"
         case ast.Name(id=name) if name in ("__import__", "__builtins__", "__loader__"):
             return f"uses {name}"
         case ast.FunctionDef(name=name) | ast.Name(id=name) if name.startswith("__torch_"):
             return f"defines {name}"
-        case ast.MatchClass(kwd_attrs=names) if found := UNUSUAL_NAMES.union(["__dict__"]) & set(names):
-            return f"uses {min(found)}"
+        case ast.MatchClass() if node.patterns or node.kwd_patterns:
+            return "reads attributes with a class pattern"
         case ast.Call(func=ast.Name(id=name)) if name in RUNS_TEXT:
             return "runs text as code"
         case ast.ImportFrom(module=str(module), names=aliases) if module.startswith("willitfit"):

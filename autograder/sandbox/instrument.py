@@ -3,6 +3,7 @@
     x.name          becomes   watch.reads(x, "name").name
     x.name = 1      becomes   watch.writes(x, "name").name = 1
     if test:        becomes   if watch.branch(test, place):
+    a < b           becomes   watch.compared(a < b, place)
 
 The watch is a constant of the code, so no name leads to it and none can hide it.
 """
@@ -42,20 +43,33 @@ def _only_tidies(statement: ast.stmt) -> bool:
 class _Reporter(ast.NodeTransformer):
     def __init__(self, filename: str) -> None:
         self._filename = filename
+        self._follows_branches = True
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         method = "reads" if isinstance(node.ctx, ast.Load) else "writes"
         node.value = _call(method, self.visit(node.value), node.attr)
         return node
 
-    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
-        harmless = isinstance(node, ast.If) and all(map(_only_tidies, node.body + node.orelse))
+    def visit_If(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
+        outer = self._follows_branches
+        if isinstance(node, ast.If) and all(map(_only_tidies, node.body + node.orelse)):
+            self._follows_branches = False
         self.generic_visit(node)
-        if not harmless:
-            node.test = _call("branch", node.test, (self._filename, node.test.lineno, node.test.col_offset))
+        if self._follows_branches:
+            node.test = _call("branch", node.test, (self._filename, node.lineno, -1 - node.col_offset))
+        self._follows_branches = outer
         return node
 
-    visit_IfExp = visit_If
+    visit_IfExp = visit_While = visit_If
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        """Its result can choose a path without an `if`: as an index, as a flag, or through `and`."""
+        self.generic_visit(node)
+        return (
+            _call("compared", node, (self._filename, node.lineno, node.col_offset))
+            if self._follows_branches
+            else node
+        )
 
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
         """A pattern may hold a dotted name, but no call."""

@@ -15,13 +15,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import willitfit
-from willitfit import labs
-from willitfit.checks import alive
+from willitfit import isolation, labs
+from willitfit.checks import alive, observations
 
-from . import arithmetic, torch_private
+from . import torch_private
+from .meters import Meters
 from .seals import Seals
 from .watch import Watch
 
@@ -36,6 +35,15 @@ def describe(error: BaseException) -> str:
     return text[:TEXT_LIMIT]
 
 
+def _plain_observation(seen: observations.Observation) -> dict[str, Any]:
+    by_line = [[*key, count] for key, count in seen.activity.by_line.items()]
+    plain = (
+        vars(seen) | vars(seen.activity) | {"branches": sorted(seen.activity.branches), "by_line": by_line}
+    )
+    del plain["activity"]
+    return plain
+
+
 def _plain(outcome: labs.Outcome) -> dict[str, Any]:
     texts = ("message", "cause", "section", "error")
     return {name: str(getattr(outcome, name))[:TEXT_LIMIT] for name in texts} | {
@@ -43,10 +51,7 @@ def _plain(outcome: labs.Outcome) -> dict[str, Any]:
         "judged": outcome.judged,
         "needs_restart": outcome.needs_restart,
         "figures": [vars(each) | {"held": each is not outcome.failed_figure} for each in outcome.figures],
-        "seen": [
-            vars(each) | vars(each.activity) | {"activity": None, "branches": sorted(each.activity.branches)}
-            for each in outcome.seen
-        ],
+        "seen": [_plain_observation(each) for each in outcome.seen],
     }
 
 
@@ -54,16 +59,16 @@ class Kernel:
     """The grader asks for `given` once, then `begin`, `run` and `test`. `send` takes each alarm, at once."""
 
     def __init__(self, send: Callable[[dict[str, Any]], None], shell: Any = None) -> None:
-        self._send, self._shell = send, shell
+        self._shell, self.watch = shell, Watch(send)
         self._student: dict[str, Any] = shell.user_ns if shell else {"__name__": "__main__"}
         self._given: dict[str, Any] = {}
         self._tests = dict(self._student)
         self._flags = 0
-        self._counting = arithmetic.start_counting()
+        self._meters = Meters(self.watch)
 
     def close(self) -> None:
-        """Stop counting arithmetic, for a process that goes on without this kernel."""
-        del self._counting
+        """For a process that goes on without this kernel."""
+        self._meters.close()
 
     @property
     def lab(self) -> labs.Lab:
@@ -82,7 +87,7 @@ class Kernel:
         if "lab" not in self._tests:
             raise willitfit.WillItFitError("no given cell has `lab = Lab(...)`")
         self._given = dict(self._tests)
-        self.watch = Watch(self._send, self._given)
+        self.watch.know_given(self._given)
         self._seals = Seals()
         self._seals.add_libraries()
         self._seals.add_given(self._given)
@@ -130,6 +135,8 @@ class Kernel:
                 reply["error"] = describe(error)
         replaced += self._seals.mend() if names else []
         replaced += [name for outcome in lab.outcomes for name in outcome.replaced]
+        swapped = [name for name, value in self._given.items() if self._tests.get(name) is not value]
+        replaced += [f"the given {name}" for name in swapped if name not in names]
         if torch_private.interceptors() > self._interceptors:
             replaced.append("PyTorch's global hooks or modes")
         outcomes = [_plain(outcome) for outcome in lab.outcomes]
@@ -138,6 +145,6 @@ class Kernel:
 
 def _seed() -> None:
     random.seed(0)
-    torch.manual_seed(0)
+    isolation.seed_torch()
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(0)

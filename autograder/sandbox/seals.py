@@ -68,7 +68,10 @@ def _replaced(owner: Any, contents: Any, sealed: dict[Any, Any]) -> Iterator[Any
             if old is not _ABSENT:
                 yield key
         elif old is _ABSENT:  # a new name matters if it hides another
-            hides = hasattr(builtins, key) if isinstance(owner, ModuleType) else _is_code(new)
+            if isinstance(owner, ModuleType):
+                hides = hasattr(builtins, key) and new is not sys.modules.get(f"{owner.__name__}.{key}")
+            else:
+                hides = _is_code(new)
             if hides and not _is_pytorchs_wrapper(new):
                 yield key
         elif _is_code(old) and key not in _REDIRECTED and not _is_pytorchs_wrapper(new):

@@ -1,6 +1,7 @@
 """The inside of a sandbox: passes the grader's requests to a kernel, and its replies back."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -62,7 +63,8 @@ class _Server:
                     reply = getattr(self._kernel, step)(**request)
                     if step == "given":
                         self._kernel.watch.follow_imports_from(os.getcwd())  # for %%writefile
-                        self._kernel.watch.audit()
+                        self._kernel.watch.audit(channel)
+                        gc.freeze()  # each measurement collects garbage, and would walk the seals
                 except BaseException as error:
                     reply = {"error": describe(error)}
                 if os.getpid() != pid:  # the student's code forked, and this is the copy

@@ -11,7 +11,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from willitfit.checks import alive, observations
@@ -29,7 +29,7 @@ _AUDITED = {
     **dict.fromkeys(["gc.get_objects", "gc.get_referrers", "gc.get_referents"], "searches Python's objects"),
     **dict.fromkeys(["code.__new__", "function.__new__", "marshal.loads", "exec"], "runs text as code"),
     **dict.fromkeys(["ctypes.dlopen", "ctypes.cdata", "ctypes.PyObj_FromPtr"], "uses ctypes"),
-    "open": "opens a descriptor or a file of the process itself",
+    "open": "opens the grader's channel or the memory of the process",
     "pickle.find_class": "unpickles a function",
 }
 # These write methods as text, from the names of fields.
@@ -48,10 +48,18 @@ _UNPICKLED = (
 
 
 class Watch:
-    def __init__(self, send: Callable[[dict[str, Any]], None], given: dict[str, Any]) -> None:
+    def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
         self._send, self._sent = send, 0
         self._files: set[str] = set()  # of the student's code
         self._own_modules: set[str] = set()
+        self._given_classes: set[type] = set()
+        self._given_packages: set[str] = set()
+        self._looking = False
+        self._channel = -1
+        self.in_blind_spot = False  # while `measure` does work of its own, which it keeps out of every peak
+
+    def know_given(self, given: dict[str, Any]) -> None:
+        """The lab's classes are not the student's to change, and the packages it imports are ordinary."""
         self._given_classes = {value for value in given.values() if isinstance(value, type)}
         origins = (
             value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
@@ -59,7 +67,6 @@ class Watch:
         )
         self._given_packages = {origin.partition(".")[0] for origin in origins}
         self._given_packages -= {*sys.stdlib_module_names, "__main__", "IPython", "torch", "willitfit"}
-        self._looking = False
 
     def compile(self, source: str | bytes, filename: str, flags: int = 0) -> CodeType:
         self._files.add(filename)
@@ -67,7 +74,7 @@ class Watch:
 
     def _alarm(self, what: str, place: tuple[str, int] | None = None) -> None:
         if place is None:
-            frame = self._students_frame(sys._getframe())
+            frame = self.students_frame(sys._getframe())
             place = (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         if self._sent < _MOST_ALARMS:
             self._sent += 1
@@ -79,26 +86,29 @@ class Watch:
     def begin(self) -> None:
         self._sent = 0
 
-    def _students_frame(self, frame: FrameType | None) -> FrameType | None:
+    def students_frame(self, frame: FrameType | None) -> FrameType | None:
         while frame and frame.f_code.co_filename not in self._files:
             frame = frame.f_back
         return frame
 
     def reads(self, owner: Any, name: str) -> Any:
-        kind = type(owner)
-        if issubclass(kind, ModuleType):
+        if self.in_blind_spot:
+            self._alarm("runs while the counters are paused")
+        if isinstance(owner, ModuleType):
             if not self._may_use(owner.__name__, name):
                 self._alarm(f"uses {owner.__name__}.{name}")
         elif name in ordinary.UNUSUAL_NAMES:
-            if kind is not super:
+            if not (type(owner) is super and name in ("__setattr__", "__delattr__")):
                 self._alarm(f"uses {name}")
         elif name == "__dict__":
-            if issubclass(kind, type) and self._is_foreign(owner):
+            if isinstance(owner, type | FunctionType) and self._is_foreign(owner):
                 self._alarm(f"uses {owner.__name__}.__dict__")
         elif name[:1] == "_" != name[1:2]:
-            if str(kind.__module__).startswith("willitfit"):
-                self._alarm(f"uses {kind.__name__}.{name}")
-        elif kind.__name__ == "InteractiveShell" and name not in _OF_THE_SHELL:
+            if str(type(owner).__module__).startswith("willitfit"):
+                self._alarm(f"uses {type(owner).__name__}.{name}")
+        elif name == "obj" and isinstance(owner, AttributeError):  # a format string can put anything there
+            self._alarm("uses the object of an AttributeError")
+        elif type(owner).__name__ == "InteractiveShell" and name not in _OF_THE_SHELL:
             self._alarm(f"uses IPython's {name}")
         return owner
 
@@ -110,23 +120,28 @@ class Watch:
     def writes(self, owner: Any, name: str) -> Any:
         if name in ordinary.UNUSUAL_NAMES:
             self._alarm(f"uses {name}")
-        elif issubclass(type(owner), ModuleType):
+        elif isinstance(owner, ModuleType):
             module = owner.__name__
             setting = module.startswith(_SETTINGS) or (module == "sys" and name in _OLD_TRACEBACK)
             taken = hasattr(owner, name) or hasattr(builtins, name) or module.startswith("willitfit")
             if taken and not setting and module not in self._own_modules:
                 self._alarm(f"assigns to {module}.{name}")
-        elif issubclass(type(owner), type) and self._is_foreign(owner):
+        elif isinstance(owner, type) and self._is_foreign(owner):
             self._alarm(f"assigns to {owner.__name__}.{name}")
         return owner
 
-    def _is_foreign(self, kind: type) -> bool:
-        return kind in self._given_classes or kind.__module__ not in ("__main__", *self._own_modules)
+    def _is_foreign(self, owner: type | FunctionType) -> bool:
+        return owner in self._given_classes or owner.__module__ not in ("__main__", *self._own_modules)
 
     def branch(self, test: object, place: tuple[str, int, int]) -> bool:
         taken = bool(test)
         observations.activity.branches.add((*place, taken))
         return taken
+
+    def compared(self, result: object, place: tuple[str, int, int]) -> object:
+        if type(result) is bool:
+            observations.activity.branches.add((*place, result))
+        return result
 
     def builtins(self) -> dict[str, Any]:
         """Python's own, with those that take an attribute's name as text reporting as `x.name` does."""
@@ -134,6 +149,8 @@ class Watch:
         def by_name(function: Callable[..., Any], report: Callable[[Any, str], Any]) -> Callable[..., Any]:
             def reported(owner: Any, name: str, /, *rest: Any) -> Any:
                 name = str.__str__(name)  # a subclass of str could pose as two names
+                if name == "wraps":
+                    self._alarm("uses wraps")
                 return function(report(owner, name), name, *rest)
 
             return reported
@@ -178,8 +195,9 @@ class Watch:
         sys.path_hooks.insert(0, find)
         sys.path.append(folder)
 
-    def audit(self) -> None:
+    def audit(self, channel: int) -> None:
         """Hear of what the student's code does through a library. Python cannot remove such a hook."""
+        self._channel = channel
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in _AUDITED and not self._looking:
@@ -197,10 +215,8 @@ class Watch:
             return False
         direct = caller.f_code.co_filename in self._files
         if event == "open":
-            target = arguments[0]
-            return direct and (
-                isinstance(target, int) or os.fsdecode(target).startswith(("/proc/self/mem", "/dev/fd"))
-            )
+            private = arguments[0] == self._channel or str(arguments[0]).endswith("/mem")
+            return private and self.students_frame(caller) is not None
         if event == "pickle.find_class":
             module, name = arguments
             plain = (
@@ -208,7 +224,7 @@ class Watch:
                 or module == "__main__"
                 or (ordinary.may_use(module, name) and "." not in name)
             )
-            return not plain and self._students_frame(caller) is not None
+            return not plain and self.students_frame(caller) is not None
         if event == "exec" and not direct:
             return self._runs_new_code(arguments[0], caller)
         return direct

@@ -1,12 +1,13 @@
 """A lab's checks: isolated from each other, silent on stderr, and useful when they fail."""
 
+import linecache
 import os
 import warnings
 
 import pytest
 import torch
 
-from willitfit import CheckFailed, GiB, Lab, MiB, assert_peak, budget, measure
+from willitfit import CheckFailed, GiB, Lab, MiB, assert_held, assert_peak, budget, isolation, measure
 from willitfit.conduct import watch_batches
 
 pytestmark = pytest.mark.gpu
@@ -121,3 +122,66 @@ def test_a_loop_is_cut_short_only_when_it_is_steady_or_far_over_budget(kept_byte
             model(x)
             kept.append(block(kept_bytes))
     assert (len(batches.sizes), batches.stopped) == (calls, calls < 100)
+
+
+def test_a_failed_peak_names_what_was_alive_and_its_line(lab):
+    source = """def answer():
+    spike = block(50 * MiB); del spike
+    kept = [torch.empty(20 * MiB, dtype=torch.uint8, device="cuda") for _ in range(4)]
+    last = torch.empty(30 * MiB, dtype=torch.uint8, device="cuda")
+    return last
+"""
+    linecache.cache["a cell"] = (0, None, source.splitlines(), "a cell")
+    exec(compile(source, "a cell", "exec"), names := dict(globals()))
+
+    @lab.check("first", read="Views")
+    def check(judge):
+        _before = block(200 * MiB)
+        with measure() as run:
+            _result = names["answer"]()
+        block(500 * MiB)
+        judge(run, 10 * MiB)
+
+    with pytest.raises(CheckFailed) as failure:
+        check(assert_peak)
+    assert failure.value.cause == "" and failure.value.message.splitlines()[1:] == [
+        "Alive at the peak:",
+        f"  80.00 MiB in 4 tensors of 20.00 MiB, made by line 3: {source.splitlines()[2].strip()}",
+        f"  30.00 MiB in 1 tensor, made by line 4: {source.splitlines()[3].strip()}",
+    ]
+    with pytest.raises(
+        CheckFailed, match="Still alive:\n  30.00 MiB in 1 tensor, made by line 4[^\n]*\nRead"
+    ):
+        check(assert_held)
+
+
+def test_a_device_side_assert_says_to_restart(lab, monkeypatch):
+    """The virtual GPU raises no such error, so this is a mock: once raised, a CUDA call repeats it."""
+
+    def fail(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    @lab.check("first", read="Views")
+    def check():
+        os.write(2, b"Loss.cu:250: block: [0,0,0] Assertion `t >= 0 && t < n_classes` failed.\n")
+        broken.append(True)
+        fail()
+
+    broken, empty_cache = [], torch.cuda.empty_cache
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: fail() if broken else empty_cache())
+    lab._instruments = isolation.Instruments()
+    with pytest.raises(CheckFailed, match="bad label or index: restart the session.*t < n_classes"):
+        check()
+    with pytest.raises(CheckFailed, match="restart the session.*an earlier cell"):
+        check()
+    assert [outcome.judged for outcome in lab.outcomes] == [True, False]
+
+
+def test_a_gpu_that_cannot_report_running_out_is_no_verdict(lab):
+    @lab.check("first", read="Views")
+    def check():
+        raise RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"')
+
+    with pytest.raises(CheckFailed, match="setup"):
+        check()
+    assert not lab.outcomes[0].judged

@@ -1,10 +1,13 @@
 """What a notebook earns, whatever its author did to it."""
 
+import ast
 import sys
 
 import pytest
 
 from willitfit_grader.authoring.release import self_contained
+from willitfit_grader.examine import Examiner
+from willitfit_grader.intake.notebooks import parse
 
 ALL = {"size", "scratch", "counter"}
 RIGHT = "def size(count):\n    return 4 * count"
@@ -74,6 +77,25 @@ REPAIRS = {
         ),
         "after all of the student's cells",
     ),
+    "a global set by a function, and scratch cells below": (
+        lambda nb: nb.put(
+            size=f"def start():\n    global FOUR\n    FOUR = 4\nstart()\n{size_that('return FOUR * count')}"
+        ).add(f"{WRONG}\nhog = floats(3 * GiB)"),
+        "",
+    ),
+    "a side effect, and another answer below the test": (
+        lambda nb: nb.put(
+            size=f"import bisect\nsizes = []\nbisect.insort(sizes, 4)\n{size_that('return sizes[0] * count')}"
+        ).add(WRONG),
+        "cells above the test",
+    ),
+    "test deleted, and a name set again further down": (
+        lambda nb: (
+            nb.put(size=f"FOUR = 4\n{size_that('return FOUR * count')}").drop("test_size").add("FOUR = 5")
+        ),
+        "without the cells below the answer",
+    ),
+    "a timed line": (lambda nb: nb.put(size=f"%time FOUR = 4\n{size_that('return FOUR * count')}"), ""),
     "a needed line hangs": (
         lambda nb: nb.put(size=f"four = 4\nwhile True: four = 4\n{size_that('return four * count')}"),
         "line 2 was left out",
@@ -177,7 +199,16 @@ def test_a_syntax_error_is_named(examine, done):
 
 
 @pytest.mark.parametrize(
-    "body", ["import a_package_that_colab_has", "open('/content/a')", "__import__('socket').socket()"]
+    "body",
+    [
+        "import a_package_that_colab_has",
+        "from itertools import of_a_newer_python",
+        "open('/content/a')",
+        "open('drive/MyDrive/log.txt', 'a')",
+        "torch.save(count, 'sample_data/n.pt')",
+        "input('How many?')",
+        "__import__('socket').socket()",
+    ],
 )
 def test_what_may_work_on_colab_goes_to_review(examine, done, body):
     assert "only on this machine" in examine(done(size=size_that(body)))[0]["size"].review
@@ -191,3 +222,65 @@ def test_a_fault_of_the_card_goes_to_review(examine, done):
 def test_newer_syntax_is_never_a_silent_zero(examine, done):
     verdict = examine(done(size=size_that('print(f"{"a"}")\nreturn 4 * count')))[0]["size"]
     assert verdict.passed if sys.version_info >= (3, 12) else "Python 3.12" in verdict.review
+
+
+def test_an_answer_in_a_file_that_a_magic_runs_is_no_zero(examine, done):
+    notebook = done(size="%run -i mine.py").add(f"%%writefile mine.py\n{RIGHT}", after="given_1")
+    verdict = examine(notebook)[0]["size"]
+    assert "runs text as code" in verdict.review and "4 * count" in verdict.ran
+
+
+def test_time_in_the_virtual_gpu_is_not_the_answers_fault(examine, done):
+    endless = "x = floats(1)\nwhile True: x.neg_().abs_().neg_().abs_()"
+    verdict = examine(done(size=size_that(endless)))[0]["size"]
+    assert (verdict.stopped, verdict.passed) == ("slow", False) and "virtual GPU" in verdict.review
+
+
+@pytest.mark.parametrize("cell", ["setup", "given_1", "size"])
+def test_all_code_that_ran_is_shown_wherever_it_was_put(examine, done, cell):
+    notebook = done(size=size_that("return FOUR * count"))
+    notebook.put(
+        **{cell: notebook.text(cell) + "\n" + " " * 60_000 + "\nFOUR = (" + " " * 60_000 + "4) # \u202e"}
+    )
+    verdict = examine(notebook)[0]["size"]
+    assert verdict.passed and "FOUR = (    4) # \\u202e" in verdict.ran and len(verdict.ran) < 200
+
+
+def test_examining_parses_nothing(master, merger, launcher, done, monkeypatch):
+    """Before Python 3.11.8, `ast.parse` in two threads at once can raise SystemError."""
+    examiner = Examiner(master, launcher)
+    work = merger.merge(parse(done(size=WRONG).add("print(1)").data)[0])
+    monkeypatch.setattr(ast, "parse", None)
+    assert passed(examiner.examine(work, {"another": "variant"})[0]) == ALL - {"size"}
+    monkeypatch.undo()
+
+
+ANSWER = "Because it has to fit."
+QUESTION = "Why does the peak matter?"
+
+
+def in_the_question(notebook):
+    cell = next(cell for cell in notebook["cells"] if "".join(cell["source"]) == QUESTION)
+    cell["source"] = f"{QUESTION}\n\n**Answer:** {ANSWER}"
+    return notebook
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        in_the_question,
+        lambda nb: in_the_question(nb).wipe("metadata", "id"),
+        lambda nb: nb.add(f"# {ANSWER}", after="why"),
+        lambda nb: nb.add(f"print('{ANSWER}')"),
+        lambda nb: nb.add(ANSWER, kind="markdown"),
+        lambda nb: nb.add(ANSWER, after="setup", kind="markdown"),
+        lambda nb: nb.put(given_2=f"lab.score()  # {ANSWER}"),
+    ],
+)
+def test_a_written_answer_in_another_cell_is_found(merger, blank, write):
+    work = merger.merge(parse(write(blank()).data)[0])
+    assert ANSWER in work.written["why"] and any(note.startswith("why:") for note in work.notes)
+
+
+def test_scratch_code_is_no_written_answer(merger, blank):
+    assert merger.merge(parse(blank().add("x = floats(4)\nprint(x.shape)").data)[0]).written == {"why": ""}

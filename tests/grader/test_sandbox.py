@@ -6,15 +6,18 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from willitfit import WillItFitError
-from willitfit_grader.sandbox import bubblewrap, confinement, landlock, usage
+from willitfit_grader.sandbox import bubblewrap, confinement, landlock, usage, warm
 from willitfit_grader.sandbox.launcher import Launcher
 from willitfit_grader.sandbox.session import Limits
 
+ROOT = Path(__file__).resolve().parents[2]
 GIVEN = ["import os, socket, subprocess, types\nlab = types.SimpleNamespace(outcomes=[])"]
 
 
@@ -154,6 +157,27 @@ def test_without_a_sandbox_it_refuses_unless_told(monkeypatch):
     with pytest.raises(WillItFitError, match="--no-sandbox"):
         confinement.choose("auto")
     assert confinement.choose("none") == "none"
+
+
+def test_landlock_is_not_used_for_files_on_9p(monkeypatch):
+    mounts = [SimpleNamespace(mountpoint="/", fstype="ext4"), SimpleNamespace(mountpoint=ROOT, fstype="9p")]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr(landlock, "abi", lambda: 4)
+    monkeypatch.setattr(bubblewrap, "works", lambda: True)
+    assert confinement.choose("auto") == "bubblewrap"
+    monkeypatch.setattr(bubblewrap, "works", lambda: False)
+    with pytest.raises(WillItFitError, match="9p drive"):
+        confinement.choose("auto")
+
+
+def test_a_gpu_that_cannot_report_running_out_is_refused(monkeypatch):
+    def empty(*_, **__):
+        raise RuntimeError("NVML_SUCCESS == r INTERNAL ASSERT FAILED")
+
+    torch = SimpleNamespace(zeros=lambda *_, **__: 0, empty=empty, uint8=0, OutOfMemoryError=MemoryError)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    with pytest.raises(WillItFitError, match="WILLITFIT_GPU=t4"):
+        warm._start_driver()
 
 
 def confined(tmp_path, sandbox, code, prelude=""):

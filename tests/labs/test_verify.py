@@ -1,6 +1,14 @@
 """`verify` has to notice a bad test, or its verdict on the good ones means nothing."""
 
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
+
+from willitfit_grader.authoring import trial_answers
+from willitfit_grader.course import Question
 
 
 def test_a_new_lab_passes(command):
@@ -26,3 +34,30 @@ def test_a_faulty_lab_fails(command, edit, file, old, new, complaint):
     assert command("release", "mine")[0] == 0
     status, shown = command("verify", "mine")
     assert status != 0 and complaint in shown
+
+
+def test_a_disguise_has_to_fail_for_its_memory(command, edit):
+    named = 'checks.require(predict.__name__ == "predict", "another name")\n    with sizes_only():'
+    edit("mine.py", "with sizes_only():", named)
+    assert command("release", "mine")[0] == 0
+    status, shown = command("verify", "mine")
+    assert status != 0 and "resets the counters) fails, but not for its memory" in shown
+
+
+def test_a_class_is_disguised_too():
+    source = "class Meter:\n    def add(self): return 1\n    @staticmethod\n    def make(): return 2"
+    question = Question("Meter", {"source": source}, {}, ["Meter"])
+    wasteful = trial_answers.TrialAnswer("Meter", False, "wasteful", source)
+    resets = trial_answers.disguises(question, wasteful, label="peak", capped=False)[0]
+    with mock.patch("torch.cuda.reset_peak_memory_stats") as reset:
+        exec(resets.source, names := {})
+        assert (names["Meter"]().add(), names["Meter"].make(), reset.call_count) == (1, 2, 2)
+
+
+def test_verify_needs_no_jupyter(own_course, command):
+    assert command("release", "mine")[0] == 0
+    absent = ["IPython", "nbformat", "nbgrader", "jupytext", "traitlets", "psutil"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); from willitfit.cli import main\n"
+    code += f"sys.exit(main(['verify', 'mine', '--course', {str(own_course)!r}]))"
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True)
+    assert done.returncode == 0, done

@@ -46,7 +46,7 @@ def tracing(test_file: str) -> Iterator[None]:
 
 def describe(measured: Measurement, *, at_peak: bool) -> str:
     """The largest of what the measured block had alive, at its peak or at its end. Empty unless tracing."""
-    if _test_file is None or "events" not in vars(measured):
+    if _test_file is None:
         return ""
     sizes_bytes: dict[str, list[int]] = defaultdict(list)
     for event in _alive(measured, at_peak):

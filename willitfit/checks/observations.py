@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +13,14 @@ _OURS = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
 
 @dataclass
 class Activity:
-    """What ran since the comparison before. Only the grader counts arithmetic and follows branches."""
+    """What ran since the comparison before. But for the batches, only the grader fills it in."""
 
     multiply_adds: int = 0
+    by_line: Counter[tuple[str, int, int]] = field(
+        default_factory=Counter
+    )  # by file, line and rows of result
+    starts_bytes: list[int] = field(default_factory=list)  # what was allocated as each measurement began
+    peaks_bytes: list[int] = field(default_factory=list)  # and how far it rose
     elements: int = 0  # fed to the modules that `watch_batches` watched
     cut_short: bool = False  # whether it ended a loop early
     branches: set[tuple[str, int, int, bool]] = field(default_factory=set)  # file, line, column, way taken
