@@ -222,8 +222,9 @@ def test_garbage_that_a_snapshot_would_free_spoils_nothing(monkeypatch, batch_ev
     monkeypatch.setattr(recorder, "BATCH_EVENTS", batch_events)
     monkeypatch.setattr(torch_private, "snapshot", snapshot_of_many_objects)
     with timeline() as seen:
-        mlp()(batch()).sum().backward()
-    assert not seen.caveats and seen.peak_stage == "backward 1"
+        model = mlp()
+        model(batch()).sum().backward()
+    assert not seen.caveats and seen.stages["backward 1"].split["gradients"] == 3 * WEIGHT_BYTES
 
 
 def test_a_lost_history_is_admitted(monkeypatch):
