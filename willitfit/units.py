@@ -16,6 +16,8 @@ _UNIT_BYTES |= {"kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 
 def format_bytes(size_bytes: float) -> str:
     """Write a size as PyTorch's own messages do: "512 B", "38.15 MiB", "1.42 GiB"."""
+    if size_bytes > 2**80:  # a whole number this large need not fit in a float
+        return "more than a yobibyte"
     for unit, unit_bytes in (("GiB", GiB), ("MiB", MiB), ("KiB", KiB)):
         if abs(size_bytes) >= unit_bytes:
             return f"{size_bytes / unit_bytes:.2f} {unit}"
@@ -33,6 +35,4 @@ def parse_bytes(size: int | float | str) -> int:
         size_bytes = int(size)
     if size_bytes <= 0:
         raise WillItFitError(f"{size!r} is not a size: give a positive number of bytes, or text like '2GiB'")
-    if size_bytes >= 2**63:
-        raise WillItFitError("that size is too large for any GPU: it has to be under 2**63 bytes")
     return size_bytes

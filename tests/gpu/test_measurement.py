@@ -149,7 +149,7 @@ def test_a_budget_needs_a_size(size):
 
 
 def test_a_budget_past_any_size_is_refused():
-    with pytest.raises(WillItFitError, match="too large"), budget(10**400):
+    with pytest.raises(CardTooSmall, match="more than a yobibyte"), budget(10**400):
         pass
 
 

@@ -11,6 +11,7 @@ from . import baseline, counters
 from .call_counts import helper
 
 T4_FREE_BYTES = 14 * GiB  # a little less than an empty T4 has
+LARGEST_GPU_BYTES = 1024 * GiB  # a budget beyond this is a mistake, and needs no advice
 
 
 class CapLifted(WillItFitError):
@@ -64,6 +65,8 @@ def _require_free(budget_bytes: int, index: int) -> None:
             f"this GPU can give at most {format_bytes(free_bytes + ours_bytes)}: the CUDA context and "
             f"other programs use {format_bytes(taken_bytes)} of its {format_bytes(total_bytes)}"
         )
+    if budget_bytes > LARGEST_GPU_BYTES:
+        raise CardTooSmall(f"{need}, but {cause}")
     larger = '"t4"' if budget_bytes <= T4_FREE_BYTES else f'"t4", memory="{budget_bytes // GiB + 2}GiB"'
     raise CardTooSmall(
         f"{need}, but {cause}. Deleting tensors will not help. To use a virtual GPU that is large enough, "
