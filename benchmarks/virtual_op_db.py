@@ -1,13 +1,17 @@
-"""Sweeps PyTorch's own operator database on the virtual GPU, forward and backward, against the CPU.
+"""Sweeps PyTorch's own operator database on the virtual GPU, forward and backward.
 
     python benchmarks/virtual_op_db.py [--gpu t4] [--dtype float32] [--samples 5] [NAME ...]
 
-Exits with 1 if an operator returned wrong values, crashed, or failed without a clear refusal.
+It makes two comparisons, neither of them with a real GPU. Values are compared with the CPU's, which
+tests the way to the CPU's kernels and back, and the twins. Bytes and shapes are compared between a run
+with values and one in sizes_only() whose floating-point inputs are unknown, as they are in a model.
+Exits with 1 if an operator differed without saying so, crashed, or failed without a clear refusal.
 """
 
 import argparse
 import collections
 import contextlib
+import gc
 import itertools
 import json
 import random
@@ -19,8 +23,9 @@ from typing import Any
 from unittest import mock
 
 import willitfit
+from willitfit.virtual import state
 
-VERDICTS = {
+VALUES = {
     "right": "gave the CPU's values and gradients",
     "random": "ran; their draws differ from the CPU's by design, so shapes and dtypes were compared",
     "unset": "ran; their results are uninitialised by definition, so shapes and dtypes were compared",
@@ -30,7 +35,17 @@ VERDICTS = {
     "wrong": "gave other values than the CPU",
     "crashed": "ended the process",
 }
+SIZES = {
+    "same": "had the same shapes, peak bytes and held bytes",
+    "said so": "differed, and recorded that memory depends on a value that was not computed",
+    "not compared": "did not run with values",
+    "refused": "failed PyTorch's own check of a value, whose reading was recorded",
+    "failed": "raised some other error",
+    "wrong": "differed without saying so",
+}
 BAD = ("failed", "wrong", "crashed")
+WORST_FIRST = ["wrong", "failed", "refused", "said so", "random", "unset", "right", "same", "not compared"]
+Verdict = tuple[str, str]  # a key of one of the tables above, and what went wrong
 
 
 def operators() -> dict[str, Any]:
@@ -39,10 +54,10 @@ def operators() -> dict[str, Any]:
     return {info.full_name: info for info in op_db}
 
 
-def _evaluate(function: Any, sample: Any, device: str, widen: bool = False) -> Any:
-    """Results and gradients, from a copy of the sample that keeps its strides and its aliasing."""
+def _copy(sample: Any, device: str, widen: bool = False) -> tuple[Any, list[Any]]:
+    """The sample's arguments, with their strides and their aliasing, and the tensors among them."""
     import torch
-    from torch.utils._pytree import tree_leaves, tree_map
+    from torch.utils._pytree import tree_map
 
     copies: dict[int, torch.Tensor] = {}
 
@@ -63,10 +78,18 @@ def _evaluate(function: Any, sample: Any, device: str, widen: bool = False) -> A
             copies[id(value)] = moved.requires_grad_(value.requires_grad)
         return copies[id(value)]
 
-    first, args, kwargs = tree_map(move, (sample.input, sample.args, sample.kwargs))
+    return tree_map(move, (sample.input, sample.args, sample.kwargs)), list(copies.values())
+
+
+def _run(function: Any, arguments: Any, tensors: list[Any]) -> list[Any]:
+    """Results and gradients."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    first, args, kwargs = arguments
     results = tree_leaves(function(first, *args, **kwargs))
     outputs = [r for r in results if getattr(r, "requires_grad", False) and r.layout == torch.strided]
-    leaves = [tensor for tensor in copies.values() if tensor.requires_grad]
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
     grads: Any = ()
     if outputs and leaves:
         generator = torch.Generator().manual_seed(0)
@@ -74,7 +97,48 @@ def _evaluate(function: Any, sample: Any, device: str, widen: bool = False) -> A
         # A loss may not depend on the arbitrary phase of a complex eigenvector or singular vector.
         outputs = [output.abs().to(output.dtype) if output.is_complex() else output for output in outputs]
         grads = torch.autograd.grad(outputs, leaves, weights, allow_unused=True)
-    return [r.detach().cpu() if isinstance(r, torch.Tensor) else r for r in (*results, *grads)]
+    return [*results, *grads]
+
+
+def _evaluate(function: Any, sample: Any, device: str, widen: bool = False) -> Any:
+    results = _run(function, *_copy(sample, device, widen))
+    return [result.detach().cpu() if hasattr(result, "detach") else result for result in results]
+
+
+def _sizes(function: Any, sample: Any, with_values: bool) -> Any:
+    """The peak bytes, the bytes that the results hold, and their shapes and dtypes."""
+    import torch
+
+    from willitfit.virtual.dispatch import host_views
+
+    arguments, tensors = _copy(sample, "cuda")
+    for tensor in tensors:
+        if not with_values and tensor.layout == torch.strided and tensor.is_floating_point():
+            host_views.try_to_zero(tensor)
+            host_views.mark([tensor])
+    torch.manual_seed(0)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]["current"]
+    mode = contextlib.nullcontext() if with_values else willitfit.sizes_only()
+    with mode:
+        results = _run(function, arguments, tensors)
+    after = torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]
+    return after["peak"] - before, after["current"] - before, _kinds(results)
+
+
+def _judge_sizes(function: Any, sample: Any) -> Verdict:
+    def doubts() -> int:
+        return sum(dependence.count for dependence in state.dependences if dependence.matters)
+
+    expected, before = _sizes(function, sample, with_values=True), doubts()
+    reads = state.activity.skipped_reads
+    try:
+        actual = _sizes(function, sample, with_values=False)
+    except Exception as error:
+        return "refused" if state.activity.skipped_reads > reads else "failed", repr(error)
+    if actual == expected:
+        return "same", ""
+    return "said so" if doubts() > before else "wrong", f"{actual[:2]} against {expected[:2]} bytes"
 
 
 def _forms(info: Any) -> list[Any]:
@@ -94,7 +158,7 @@ def _forms(info: Any) -> list[Any]:
     return [info, *[in_place] * bool(info.inplace_variant), *[with_out] * info.supports_out]
 
 
-def _judge_sample(info: Any, function: Any, sample: Any) -> tuple[str, str]:
+def _judge_values(info: Any, function: Any, sample: Any) -> Verdict:
     import torch
 
     try:
@@ -139,32 +203,43 @@ def _kinds(results: list[Any]) -> list[Any]:
     return [(getattr(result, "shape", None), getattr(result, "dtype", None)) for result in results]
 
 
-def judge(info: Any, dtype_name: str, sample_count: int) -> tuple[str, str]:
-    """The worst verdict on a seeded choice of an operator's samples, and what went wrong."""
+def judge(info: Any, dtype_name: str, sample_count: int) -> tuple[Verdict, Verdict]:
+    """The worst verdicts, on values and on sizes, for a seeded choice of an operator's samples."""
     import torch
 
     dtype = getattr(torch, dtype_name)
     if not (info.supports_dtype(dtype, "cuda") and info.supports_dtype(dtype, "cpu")):
-        return "not compared", "dtype"
+        return _worst([]), _worst([])
     differentiable = info.supports_autograd and all(
         dtype in info.supported_backward_dtypes(d) for d in ("cuda", "cpu")
     )
-    verdicts = []
+    verdicts: list[Verdict] = []
+    sizes: list[Verdict] = []
+    gc.disable()  # a collection in the middle of a call would change the bytes that are held
     try:
-        with warnings.catch_warnings():
+        # Autograd's own thread would let go of its tensors a moment after it has handed over the gradients.
+        with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
             warnings.simplefilter("ignore")
             torch.manual_seed(0)
             samples = list(
                 itertools.islice(info.sample_inputs("cuda", dtype, requires_grad=differentiable), 200)
             )
             for sample in random.Random(0).sample(samples, min(sample_count, len(samples))):
-                verdicts += [_judge_sample(info, function, sample) for function in _forms(info)]
+                for function in _forms(info):
+                    verdicts.append(_judge_values(info, function, sample))
+                    if verdicts[-1][0] != "not compared":
+                        sizes.append(_judge_sizes(function, sample))
     except Exception as error:
         verdict = "refused" if "virtual GPU" in str(error) else "failed"
         has_no_cuda_kernel = re.match(r"Could not run .* from the '\w*CUDA' backend", str(error))
         verdicts.append(("not compared" if has_no_cuda_kernel else verdict, repr(error)))
-    order = ["wrong", "failed", "refused", "random", "unset", "right", "not compared"]
-    return min(verdicts, key=lambda verdict: order.index(verdict[0]), default=("not compared", "no samples"))
+    finally:
+        gc.enable()
+    return _worst(verdicts), _worst(sizes)
+
+
+def _worst(verdicts: list[Verdict]) -> Verdict:
+    return min(verdicts, key=lambda verdict: WORST_FIRST.index(verdict[0]), default=("not compared", ""))
 
 
 def _work(args: argparse.Namespace) -> None:
@@ -172,7 +247,7 @@ def _work(args: argparse.Namespace) -> None:
     willitfit.setup(args.gpu, quiet=True)
     for name, info in list(operators().items()):
         if (name in args.names or not args.names) and name not in args.done:
-            print(json.dumps([name, "crashed", ""]), flush=True)
+            print(json.dumps([name, ["crashed", ""], _worst([])]), flush=True)
             print(json.dumps([name, *judge(info, args.dtype, args.samples)]), flush=True)
 
 
@@ -187,7 +262,7 @@ def main() -> int:
     if args.done is not None:
         _work(args)
         return 0
-    verdicts: dict[str, list[str]] = {}
+    verdicts: dict[str, list[Verdict]] = {}
     while True:
         known = len(verdicts)
         worker = subprocess.run(
@@ -198,14 +273,27 @@ def main() -> int:
                 name, *verdicts[name] = json.loads(line)
         if worker.returncode == 0 or len(verdicts) == known:
             break
-    for name, (verdict, detail) in verdicts.items():
-        if verdict in (*BAD, "refused"):
-            print(f"{verdict:12} {name}: {' '.join(detail.split())[:200]}")
-    counts = collections.Counter(verdict for verdict, _ in verdicts.values())
-    print(f"\n{len(verdicts)} operators, virtual {args.gpu}, {args.dtype}, up to {args.samples} samples each")
-    for verdict, meaning in VERDICTS.items():
-        print(f"{counts[verdict]:5} {meaning}")
-    return int(bool(worker.returncode or not verdicts or any(counts[verdict] for verdict in BAD)))
+    bad = _report(verdicts, f"virtual {args.gpu}, {args.dtype}, up to {args.samples} samples each")
+    return int(bool(worker.returncode or not verdicts or bad))
+
+
+def _report(verdicts: dict[str, list[Verdict]], conditions: str) -> int:
+    """Print the counts, and return how many verdicts are bad."""
+    for name, both in verdicts.items():
+        for aspect, (verdict, detail) in zip(("values", "sizes"), both, strict=True):
+            if verdict in (*BAD, "refused", "said so"):
+                print(f"{aspect:7}{verdict:9}{name}: {' '.join(detail.split())[:200]}")
+    values, sizes = (collections.Counter(both[side][0] for both in verdicts.values()) for side in (0, 1))
+    print(f"\nOf {len(verdicts)} operators ({conditions}):")
+    print(f"{values['right'] + values['wrong']} had their values compared with the CPU's")
+    for verdict, meaning in VALUES.items():
+        print(f"{values[verdict]:7} {meaning}")
+    print(
+        f"{len(verdicts) - sizes['not compared']} were compared in sizes_only() with a virtual run with values"
+    )
+    for verdict, meaning in SIZES.items():
+        print(f"{sizes[verdict]:7} {meaning}")
+    return sum(values[verdict] + sizes[verdict] for verdict in BAD)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """How fast the virtual GPU is, and how little RAM it needs. Exits with 1 if a target is missed.
 
-Each ratio compares two things measured in this run, in CPU time, at their best of several tries.
+The two sides of a ratio do the same job and are timed alike: in turns, in CPU time, after one try
+that is not counted, and each by the median of the same number of tries.
 """
 
 import contextlib
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +19,8 @@ import torch  # noqa: E402
 import torchvision  # noqa: E402
 from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.distributed._tools.mem_tracker import MemTracker  # noqa: E402
+
+TRIES = 7
 
 
 def training(architecture: str, batch_size: int, device: str) -> tuple[Callable[[], None], list[object]]:
@@ -40,41 +44,44 @@ def seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def resnet50_in_sizes_only(
-    watch: Callable[[], contextlib.AbstractContextManager[object]], tries: int
-) -> float:
+def in_turns(first: Callable[[], object], second: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that each takes. A slow spell of the machine falls on both."""
+    _, *tries = [(seconds(first), seconds(second)) for _ in range(1 + TRIES)]
+    return statistics.median(a for a, _ in tries), statistics.median(b for _, b in tries)
+
+
+def mem_tracker_and_timeline() -> tuple[float, float]:
+    """Both give the peak of two ResNet-50 steps, split by kind of tensor, and compute no values."""
+    fake_tensors = FakeTensorMode()
+    with fake_tensors:
+        fake_step, objects = training("resnet50", 128, "cuda")
     with willitfit.sizes_only():
         step, _ = training("resnet50", 128, "cuda")
 
-        def two_steps() -> None:
-            with watch():
-                step()
-                step()
+    def under_mem_tracker() -> object:
+        tracker = MemTracker()
+        tracker.track_external(*objects)
+        with fake_tensors, tracker:
+            fake_step()
+            tracker.reset_mod_stats()
+            fake_step()
+        return tracker.get_tracker_snapshot("peak")
 
-        return min(seconds(two_steps) for _ in range(tries))
+    def under_timeline() -> object:
+        with willitfit.sizes_only(), willitfit.timeline() as timeline:
+            step()
+            step()
+        return timeline.peak_split
 
-
-def resnet50_under_mem_tracker(tries: int) -> float:
-    with FakeTensorMode():
-        step, objects = training("resnet50", 128, "cuda")
-
-        def two_steps() -> None:
-            tracker = MemTracker()
-            tracker.track_external(*objects)
-            with tracker:
-                step()
-                tracker.reset_mod_stats()
-                step()
-
-        return min(seconds(two_steps) for _ in range(tries))
+    return in_turns(under_mem_tracker, under_timeline)
 
 
-def resnet18_with_values_and_on_cpu(tries: int) -> tuple[float, float]:
-    steps = [training("resnet18", 8, device)[0] for device in ("cuda", "cpu")]
+def with_values_and_on_cpu() -> tuple[float, float]:
+    """Both compute one ResNet-18 step."""
     before = willitfit.device.activity()
-    on_card, on_cpu = zip(*([seconds(step) for step in steps] for _ in range(tries)), strict=True)
+    times = in_turns(training("resnet18", 8, "cuda")[0], training("resnet18", 8, "cpu")[0])
     assert willitfit.device.activity().skipped == before.skipped, "some values were not computed"
-    return min(on_card), min(on_cpu)
+    return times
 
 
 def host_bytes_to_fill_the_card() -> int:
@@ -90,20 +97,12 @@ def host_bytes_to_fill_the_card() -> int:
 def main() -> int:
     host_gib = host_bytes_to_fill_the_card() / willitfit.GiB
     torch.cuda.empty_cache()
-    # In turns and for seconds each, so that a slow spell of the machine falls on both.
-    pairs = [
-        (resnet50_under_mem_tracker(2), resnet50_in_sizes_only(contextlib.nullcontext, 30)) for _ in range(2)
-    ]
-    tracked, plain = map(min, zip(*pairs, strict=True))
-    watched = resnet50_in_sizes_only(willitfit.timeline, 3)
-    with_values, on_cpu = resnet18_with_values_and_on_cpu(5)
-    print(
-        f"Two ResNet-50 steps: MemTracker {tracked:.2f} s, sizes_only {plain:.3f} s, timeline {watched:.2f} s"
-    )
+    tracked, watched = mem_tracker_and_timeline()
+    with_values, on_cpu = with_values_and_on_cpu()
+    print(f"Two ResNet-50 steps: MemTracker {tracked:.2f} s, timeline() in sizes_only() {watched:.3f} s")
     print(f"One ResNet-18 step: with values {with_values:.2f} s, on the CPU {on_cpu:.2f} s")
     results = [
-        ("times faster than MemTracker in sizes_only()", tracked / plain, ">=", 50),
-        ("times faster than MemTracker with the timeline", tracked / watched, ">=", 5),
+        ("times as fast as MemTracker with the timeline", tracked / watched, ">=", 5),
         ("times the CPU's time with values", with_values / on_cpu, "<=", 1.3),
         ("GiB of host RAM to fill an 80 GiB card", host_gib, "<=", 2),
     ]

@@ -100,6 +100,7 @@ MATTER = {
     "range": (lambda x: [big() for _ in range(math.ceil(x.max().item()))], "integer"),
     "split": (lambda x: x.new_empty((x > 0).sum(0).tolist()), "integer"),
     "equal": (lambda x: big() if not torch.equal(x, x * 2) else None, "branch"),
+    "derivative": (lambda x: x.requires_grad_().cumprod(0).sum().backward(), "branch"),
     "variable": (size_through_a_variable, "integer"),
     "return": (size_through_a_return, "integer"),
     "indirect": (size_under_a_branch, "integer"),

@@ -4,21 +4,25 @@ import collections
 
 
 def test_a_sample_of_pytorchs_operator_database(on_unused_card):
-    *lines, sabotaged = on_unused_card(
+    *lines, wrong_values, wrong_bytes = on_unused_card(
         """
         import random
         from benchmarks.virtual_op_db import judge, operators
 
         database = operators()
         for name in random.Random(0).sample(sorted(database), 100):
-            verdict, detail = judge(database[name], "float32", 2)
-            print(verdict, name, " ".join(detail.split()), sep="|")
+            (values, detail), (sizes, more) = judge(database[name], "float32", 2)
+            print(values, sizes, name, " ".join((detail + more).split()), sep="|")
 
+        from willitfit.virtual.dispatch import call
         from willitfit.virtual.dispatch.twins import TWINS
         TWINS["aten::tanh_backward"] = lambda grad_output, output: grad_output
-        print(judge(database["tanh"], "float32", 2)[0])
+        print(judge(database["tanh"], "float32", 2)[0][0])
+        call.skip_floats = lambda *_: torch.empty(2**20, device="cuda") is None
+        print(judge(database["sin"], "float32", 2)[1][0])
         """
     ).splitlines()
-    assert [line for line in lines if line.startswith(("wrong", "failed"))] == []
+    assert [line for line in lines if {"wrong", "failed"} & set(line.split("|")[:2])] == []
     assert collections.Counter(line.split("|")[0] for line in lines)["right"] >= 80
-    assert sabotaged == "wrong"
+    assert collections.Counter(line.split("|")[1] for line in lines)["same"] >= 80
+    assert wrong_values == wrong_bytes == "wrong"

@@ -111,11 +111,12 @@ def test_bitsandbytes(fresh_python):
         """
         import willitfit
         willitfit.setup("t4")
-        import bitsandbytes as bnb, torch
+        import bitsandbytes as bnb, gc, torch
         from willitfit.virtual import state
 
         N = 2048 * 2048
         def held_bytes():
+            gc.collect()
             return torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
 
         labels = torch.arange(4, device="cuda")

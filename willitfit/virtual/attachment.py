@@ -40,9 +40,9 @@ def attach(card: Card, torch: TorchBuild) -> None:
     # It would hide the one card that there is from torch.cuda.device_count().
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     after_import("torch", _finish)
+    dispatch.install()
 
 
 def _finish() -> None:
     library.loaded().connect_profiler()
-    dispatch.install()
     atexit.register(shutdown.wait_for_autograd)

@@ -6,11 +6,19 @@ for those that it does not get. `reads` records where the program used one of th
 `triton_kernels` and `inductor` deal with kernels that are not PyTorch's own.
 """
 
+import sys
+
 from ...import_hook import after_import
 
 
 def install() -> None:
-    """Call this once, just after torch has been imported."""
+    """Call this before torch is imported. A program may well import it through one of the other two."""
+    after_import("torch", _wrap_torch)
+    after_import("torchvision", _wrap_torchvision)
+    after_import("bitsandbytes", _wrap_bitsandbytes)
+
+
+def _wrap_torch() -> None:
     from . import cudnn, inductor, launches, triton_kernels, wrap
 
     wrap.wrap_all("aten")
@@ -18,9 +26,21 @@ def install() -> None:
     cudnn.reroute_recurrent_layers()
     launches.watch()
     inductor.keep_caches_apart()
-    after_import("torchvision", lambda: wrap.wrap_all("torchvision"))
-    after_import("bitsandbytes", launches.wrap_bitsandbytes)
-    after_import("triton", triton_kernels.replace_launcher)
-    after_import("triton.backends.nvidia.driver", triton_kernels.replace_driver)
     after_import("torch._inductor.async_compile", inductor.replace_kernels)
     after_import("torch._inductor.compile_fx", inductor.turn_timing_off)
+    if "triton" in sys.modules:
+        triton_kernels.replace()
+    else:
+        after_import("triton", triton_kernels.replace)
+
+
+def _wrap_torchvision() -> None:
+    from . import wrap
+
+    wrap.wrap_all("torchvision")
+
+
+def _wrap_bitsandbytes() -> None:
+    from . import launches
+
+    launches.wrap_bitsandbytes()

@@ -72,6 +72,12 @@ def note_value(operator: str, marks: int, dtype: torch.dtype, value: Any = None)
     frame = frames.caller()
     is_whole = not (dtype.is_floating_point or dtype.is_complex or (value is None and dtype in _BYTES))
     kind = _kind_in_library(frame)
+    if (
+        is_whole
+        and value is not None
+        and (frame is None or frames.module_of(frame) == "torch.autograd.graph")
+    ):
+        kind = "branch"  # in a derivative, such as that of cumprod, which takes a longer way round zeros
     if kind or frame is None:
         _record(kind or "logged", operator, frame, always_warns=False)
         return

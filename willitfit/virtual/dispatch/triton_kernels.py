@@ -64,8 +64,13 @@ def skip(origin: str, source: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     launches.skipped(origin, [getattr(value, "base", value) for value in values])
 
 
-def replace_launcher() -> None:
+def replace() -> None:
     """Call this once Triton has been imported."""
+    _replace_launcher()
+    _replace_driver()
+
+
+def _replace_launcher() -> None:
     runtime: Any = sys.modules["triton.runtime"]
 
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -84,7 +89,7 @@ def replace_launcher() -> None:
     runtime.Autotuner.check_disk_cache = lambda _tuner, _key, _configs, tune: tune()  # no choice is stored
 
 
-def replace_driver() -> None:
+def _replace_driver() -> None:
     """Triton would compile a module that asks NVIDIA's driver about the GPU."""
 
     def properties(_: Any, device: int) -> dict[str, int]:
