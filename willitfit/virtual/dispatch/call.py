@@ -99,7 +99,7 @@ def supply_values(operator: Operator, arguments: dict[str, Any], result: Any, po
 def note_shape(operator: Operator, arguments: dict[str, Any]) -> None:
     """For an operator whose inputs' values decide the shape of its result."""
     if marks := host_views.marks_of(operator.sources(arguments)):
-        reads.note_shape(operator.name.strip("_2"), marks)
+        reads.note_shape(operator.name.strip("_2"), marks, operator.rule.adds_up)
 
 
 def run_cpu_first(operator: Operator, arguments: dict[str, Any], launch: Callable[[], Any]) -> Any:

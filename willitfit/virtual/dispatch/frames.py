@@ -50,8 +50,11 @@ def users_line(frame: FrameType | None) -> FrameType | None:
     is_main = threading.current_thread() is threading.main_thread()
     main = None if is_main else sys._current_frames().get(threading.main_thread().ident or 0)
     stack = [*outwards(frame), *outwards(main)]
-    own = (f for f in stack if not _is_library(f.f_code.co_filename, module_of(f).partition(".")[0]))
-    return next(own, frame or main)
+    return next(itertools.filterfalse(is_library, stack), frame or main)
+
+
+def is_library(frame: FrameType) -> bool:
+    return _is_library(frame.f_code.co_filename, module_of(frame).partition(".")[0])
 
 
 @functools.lru_cache(4096)

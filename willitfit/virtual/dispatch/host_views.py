@@ -16,6 +16,7 @@ from ..runtime import library
 
 # The marks that a block's bytes can carry. All but the first stand for a stand-in; see `stand_ins`.
 UNKNOWN, FINITE, ROUTING, TOKEN = 1, 2, 4, 8
+CHOICE = 16  # with ROUTING: the numbers of the experts themselves, and not a mask or a count of them
 
 _runtime = library.loaded()
 # These are in native/blocks.c.

@@ -9,7 +9,7 @@ import torch
 from ...errors import SkippedValuesWarning
 from .. import state
 from . import frames, uses
-from .host_views import FINITE, ROUTING, TOKEN, UNKNOWN
+from .host_views import CHOICE, FINITE, ROUTING, TOKEN, UNKNOWN
 from .uses import Use
 
 # Code that reads values only to check, print, save or score them.
@@ -18,6 +18,7 @@ _HARMLESS_MODULES = (
     "torch.amp.",
     "torch.distributions.",
     "torch.nn.init",
+    "torch.nn.modules._functions",  # SyncBatchNorm leaves out the statistics of ranks that had no samples
     "torch.nn.utils.clip_grad",
     "torch.optim.lr_scheduler",
     "torch.serialization",
@@ -59,7 +60,9 @@ _recorded: dict[tuple[Any, ...], state.Dependence] = {}
 _warned: set[tuple[str, int, bool]] = set()
 
 
-def note_shape(operator: str, marks: int) -> None:
+def note_shape(operator: str, marks: int, adds_up: bool = False) -> None:
+    if adds_up and marks & CHOICE:
+        marks = UNKNOWN
     frame = frames.caller()
     kind = _kind_in_library(frame) or _stand_in(frame, marks, {Use.SIZE}) or "shape"
     _record(kind, operator, frame, always_warns=True)
@@ -78,14 +81,15 @@ def note_value(operator: str, marks: int, dtype: torch.dtype, value: Any = None)
         and (frame is None or frames.module_of(frame) == "torch.autograd.graph")
     ):
         kind = "branch"  # in a derivative, such as that of cumprod, which takes a longer way round zeros
-    if kind or frame is None:
+    # A library that copies floats to the host is offloading or saving them.
+    if kind or frame is None or (value is None and not is_whole and frames.is_library(frame)):
         _record(kind or "logged", operator, frame, always_warns=False)
         return
     found = uses.uses_of(frame, is_whole, value)
     if marks == FINITE and Use.STOPS not in found:
         kind = "guard"
     elif not (kind := _stand_in(frame, marks, found)):
-        if found & {Use.BRANCH, Use.STOPS}:
+        if found & {Use.BRANCH, Use.STOPS, Use.MAY_STOP}:
             kind = "branch"
         elif found & {Use.SIZE, Use.UPLOAD}:
             kind = "integer"
@@ -113,7 +117,7 @@ def _stand_in(frame: FrameType | None, marks: int, found: set[Use] | frozenset[U
     if marks & TOKEN:
         only_ends = not found & {Use.SIZE, Use.BRANCH, Use.STOPS}
         return "end token" if only_ends or any(map(frames.generates, frames.outwards(frame))) else None
-    return "routing" if marks & ROUTING and Use.STOPS not in found else None
+    return "routing" if marks & ROUTING and not found & {Use.STOPS, Use.MAY_STOP} else None
 
 
 def _record(kind: str, operator: str, frame: FrameType | None, always_warns: bool) -> None:

@@ -39,6 +39,8 @@ class Rule:
 
     # What stands in for its result when its input was not computed; see `stand_ins`.
     chooses: bool = False
+    counts: bool = False
+    adds_up: bool = False
     compares: bool = False
     finds_non_finite: bool = False
     reports_overflow: bool = False
@@ -185,6 +187,8 @@ _rows(
 )
 
 _rows("topk argmax argmin multinomial sort max.dim max.dim_max min.dim min.dim_min", chooses=True)
+_rows("bincount histc scatter scatter_ scatter_add scatter_add_ searchsorted", counts=True)
+_rows("sum cumsum repeat_interleave", adds_up=True)
 _rows("eq ne", compares=True)
 _rows("isnan isposinf", finds_non_finite=True)
 _rows("_amp_foreach_non_finite_check_and_unscale_", reports_overflow=True)  # GradScaler's check

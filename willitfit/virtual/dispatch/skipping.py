@@ -33,7 +33,8 @@ def is_bookkeeping(operator: Operator, arguments: dict[str, Any], results: list[
             return all(tensor.numel() <= 1 for tensor in operator.sources(arguments) + results)
     sources = operator.sources(arguments)
     is_small = all(tensor.nbytes <= 4 * SMALL_BYTES for tensor in sources + results)
-    return is_small or host_views.marks_of(sources) == host_views.ROUTING  # such as a one-hot mask of experts
+    # A one-hot mask of experts may be large.
+    return is_small or host_views.marks_of(sources) & ~host_views.CHOICE == host_views.ROUTING
 
 
 def is_affordable(

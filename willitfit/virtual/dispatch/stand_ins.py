@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import state
 from . import frames, host_views, skipping
-from .host_views import FINITE, ROUTING, TOKEN, UNKNOWN
+from .host_views import CHOICE, FINITE, ROUTING, TOKEN, UNKNOWN
 from .operators import Operator
 
 _VOCABULARY_SIZE = 2048  # at least; a layer has fewer experts than that
@@ -39,6 +39,10 @@ def fill(operator: Operator, arguments: dict[str, Any], results: list[Tensor], i
         results = [result for result in results if result is not found]
     elif rule.chooses and marks & UNKNOWN and _draw(operator, arguments, results[-1]):
         results = results[:-1]
+    if rule.counts or (results and results[0].dtype == torch.bool):
+        marks &= ~CHOICE
+    elif rule.adds_up and marks & CHOICE:
+        marks = UNKNOWN  # these were amounts, such as predicted durations, and not the numbers of experts
     if rule.checks_all and _is_sanity_check(operator, arguments):
         host_views.mark_written(results[0])
         host_views.host_view(results[0]).fill_(True)
@@ -72,15 +76,16 @@ def _draw(operator: Operator, arguments: dict[str, Any], indices: Tensor) -> boo
     choices = scores.numel() if dim is None else scores.shape[dim]
     rows = scores.numel() // choices
     count = indices.numel() // rows
-    if choices >= _VOCABULARY_SIZE or frames.generates(frames.caller()):
+    caller, reaches_all = frames.caller(), rows * count >= choices
+    # Of a few choices, none stands for the others: a step would train only some of the experts.
+    is_routing = reaches_all or any(map(frames.generates, frames.outwards(caller)))
+    if choices >= _VOCABULARY_SIZE or frames.generates(caller) or not is_routing:
         # Tokenizers keep their special tokens at one end of the vocabulary or the other.
         first, marks = torch.full((rows, 1), choices * 3 // 8), TOKEN
-    elif scores.requires_grad and rows * count < choices:
-        return False  # a step would train only some of the experts, and later steps others
     else:
         # The same draw each time, because checkpointing must find the same shapes when it recomputes.
-        first, marks = torch.randint(choices, (rows, 1), generator=torch.Generator().manual_seed(0)), ROUTING
-        each_once = torch.arange(0, choices, count)[:rows]
+        first = torch.randint(choices, (rows, 1), generator=torch.Generator().manual_seed(0))
+        each_once, marks = torch.arange(0, choices, count)[:rows], ROUTING | CHOICE
         first[: len(each_once), 0] = each_once
     host_views.mark_written(indices)
     target = host_views.host_view(indices)

@@ -28,14 +28,16 @@ class Use(enum.Enum):
     UPLOAD = enum.auto()  # it goes back to the GPU
     BRANCH = enum.auto()  # another value would run code that may allocate
     STOPS = enum.auto()  # it ends a loop or a function early
-    GOES_ON = enum.auto()  # another value would have done that
+    MAY_STOP = enum.auto()  # it does, unless a comparison with a variable fails
+    GOES_ON = enum.auto()  # another value would have ended it
     GUARD = enum.auto()  # another value would only report or raise
 
 
 _READERS = {"item", "tolist", "cpu", "numpy", "to", "equal", "allclose", "is_nonzero", "float", "bool", "int"}
 _TO_WHOLE = {"int", "bool", "long", "round", "ceil", "floor", "argmax", "argmin", "argsort", "nonzero"}
 _TO_FLOAT = {"float", "mean", "average", "std"}
-_NOT_THE_VALUE = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "len", "isinstance", "type"}
+_NOT_THE_VALUE = {"size", "element_size", "data_ptr", "keys", "dim", "numel", "len", "isinstance", "type"}
+_PARTS = {"data", "T", "real", "values", "indices"}
 _FINITENESS = {"isnan", "isinf", "isfinite"}
 _COLLECTS = {"append", "extend", "add", "update", "insert", "setdefault", "put"}
 _UPLOADS = {"tensor", "as_tensor", "from_numpy", "LongTensor", "cuda"}
@@ -159,7 +161,8 @@ class _Walk:
             case ast.Assert():
                 self.search.found.add(Use.GUARD)
             case ast.If() | ast.While() | ast.IfExp() if node is parent.test:
-                self.decides(parent, value)
+                if value.is_whole or value.number is not None:  # and not a list that holds floats
+                    self.decides(parent, value)
             case ast.Assign(targets=targets):
                 for target in targets:
                     self.assigned(target, value)
@@ -181,7 +184,8 @@ class _Walk:
             case ast.keyword() | ast.Starred() if isinstance(call := self.source.parent[parent], ast.Call):
                 self.passed_to(call, value)
             case ast.Attribute(attr=name):
-                if name not in _NOT_THE_VALUE:
+                is_method = getattr(self.source.parent[parent], "func", None) is parent
+                if name in _PARTS or (is_method and name not in _NOT_THE_VALUE):
                     self.follow(parent, value)
             case ast.Subscript() if node is parent.slice:
                 self.indexes(parent, value, is_slice=False)
@@ -190,7 +194,7 @@ class _Walk:
             case ast.Compare():
                 self.compared(parent, node, value)
             case ast.UnaryOp(op=ast.Not()):
-                self.follow(parent, value.changed(True, None if value.number is None else not value.number))
+                self.follow(parent, value.changed(number=None if value.number is None else not value.number))
             case ast.BoolOp():
                 self.follow(parent, value)
             case ast.BinOp(op=ast.Div()):
@@ -284,18 +288,19 @@ class _Walk:
     def decides(self, branch: ast.If | ast.While | ast.IfExp, value: _Value) -> None:
         found = self.search.found
         outcomes = (True, False) if value.number is None else (bool(value.number),)
+        stops = Use.MAY_STOP if value.number is None else Use.STOPS
         if isinstance(branch, ast.IfExp):
             found.add(Use.GUARD if syntax.allocates_nothing([branch.body, branch.orelse]) else Use.BRANCH)
             self.follow(branch, dataclasses.replace(value.changed(True), is_indirect=True))
             return
         if isinstance(branch, ast.While):
-            found.add(Use.STOPS if False in outcomes and not value.is_indirect else Use.GOES_ON)
+            found.add(stops if False in outcomes and not value.is_indirect else Use.GOES_ON)
             return
         for outcome in outcomes:
             taken, other = (branch.body, branch.orelse) if outcome else (branch.orelse, branch.body)
             # Early stopping counts the epochs without progress, and so has run at least one.
             if (leaving := syntax.exit_of(taken)) and not value.is_indirect:
-                found.add(Use.BRANCH if isinstance(leaving, ast.Continue) else Use.STOPS)
+                found.add(Use.BRANCH if isinstance(leaving, ast.Continue) else stops)
             if not syntax.allocates_nothing(other):
                 found.add(Use.BRANCH)
             found.add(Use.GOES_ON if isinstance(syntax.exit_of(other), ast.Break | ast.Return) else Use.GUARD)
@@ -312,10 +317,13 @@ class _Walk:
                 self.leaves(self.source.scope_of(statement), indirect)
 
     def lookup(self, node: ast.AST) -> Any:
-        """What a constant or a plain name stands for at this moment, or None."""
+        """What a constant or a global name stands for at this moment, or None."""
         if not isinstance(node, ast.Name):
             return node.value if isinstance(node, ast.Constant) else None
-        return self.search.stack[self.depth].f_globals.get(node.id, getattr(builtins, node.id, None))
+        frame = self.search.stack[self.depth]
+        if node.id in frame.f_code.co_varnames + frame.f_code.co_cellvars + frame.f_code.co_freevars:
+            return None  # asking a frame for its locals would keep their tensors alive
+        return frame.f_globals.get(node.id, getattr(builtins, node.id, None))
 
     def package_of(self, function: ast.AST) -> str:
         thing = self.lookup(syntax.root_of(function))
