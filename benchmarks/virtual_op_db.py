@@ -288,9 +288,7 @@ def _report(verdicts: dict[str, list[Verdict]], conditions: str) -> int:
     print(f"{values['right'] + values['wrong']} had their values compared with the CPU's")
     for verdict, meaning in VALUES.items():
         print(f"{values[verdict]:7} {meaning}")
-    print(
-        f"{len(verdicts) - sizes['not compared']} were compared in sizes_only() with a virtual run with values"
-    )
+    print(f"{len(verdicts) - sizes['not compared']} had sizes_only() compared with a virtual run with values")
     for verdict, meaning in SIZES.items():
         print(f"{sizes[verdict]:7} {meaning}")
     return sum(values[verdict] + sizes[verdict] for verdict in BAD)

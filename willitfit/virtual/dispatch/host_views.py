@@ -74,6 +74,11 @@ def mark(results: Iterable[object], marks: int = UNKNOWN) -> None:
             _mark(result.data_ptr(), span_bytes(result), marks)
 
 
+def mark_all() -> None:
+    """Each live block is unknown from here on, until we write it."""
+    _runtime.library.wif_mark_all()
+
+
 def mark_written(tensor: Tensor) -> None:
     span = span_bytes(tensor)
     _wrote(tensor.data_ptr(), span, span == tensor.nbytes)

@@ -52,7 +52,7 @@ def _may_skip_launch() -> bool:
         return True
     if not state.sizes_only_blocks:
         return False
-    _library.wif_mark_all()
+    host_views.mark_all()
     skipped("a CUDA extension, or for sparse or quantized tensors,", ())
     return True
 

@@ -56,7 +56,7 @@ def running(frame: FrameType) -> tuple[Source, ast.AST] | None:
     """The expression or statement that the frame is in the middle of. None if there is no source."""
     source = _parsed("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
     positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
-    line, end_line, column, end_column = next(positions)
+    line, end_line, column, end_column = next(positions, (None,) * 4)
     nodes = source.ending_at.get((end_line, end_column), []) if source else []
     exact = [node for node in nodes if (node.lineno, node.col_offset) == (line, column)]
     # A method call that spans lines is placed at the method's name.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import state
-from . import launches, syntax
+from . import host_views, launches, syntax
 
 _LOADS = ("load", "load_tensor_descriptor")
 _MAKES_POINTERS = ("make_block_ptr", "advance", "multiple_of", "max_contiguous", "where", "cast", "to")
@@ -57,6 +57,8 @@ def _pointers_in(node: ast.AST) -> set[str]:
 
 def skip(origin: str, source: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     names, written = parameters(source)
+    if "pointer_type" in source:  # it makes pointers of integers, and so may write anywhere
+        host_views.mark_all()
     arguments = dict(zip(names, args, strict=False)) | kwargs
     values = [arguments.get(name) for name in written]
     values += [item for value in values if isinstance(value, tuple | list) for item in value]

@@ -86,7 +86,10 @@ def uses_of(frame: FrameType, is_whole: bool, number: Any) -> frozenset[Use]:
     key = (is_whole, number is None, bool(number), *((f.f_code, f.f_lasti) for f in stack))
     if key not in _found:
         search = _Search(stack)
-        search.start(_Value(is_whole, number, is_array=number is None))
+        try:
+            search.start(_Value(is_whole, number, is_array=number is None))
+        except RecursionError:
+            search.found.add(Use.SIZE)  # it could not be followed to its end
         _found[key] = frozenset(search.found)
     return _found[key]
 
@@ -244,7 +247,9 @@ class _Walk:
         """The value is the function, as in `experts[i](x)`, or a method of its own is called."""
         if not isinstance(call.func, ast.Attribute):
             self.add(Use.SIZE, value)
-        elif name_of(call) == "cuda" or (name_of(call) == "to" and "cpu" not in ast.unparse(call)[-8:]):
+        elif name_of(call) == "cuda" or (
+            name_of(call) == "to" and "'cpu'" not in map(ast.unparse, call.args)
+        ):
             self.add(Use.UPLOAD, value)
         elif name_of(call) not in _COLLECTS:
             self.follow(call, self.converted(call, value))
