@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import willitfit
 
@@ -23,7 +24,7 @@ from torch.distributed._tools.mem_tracker import MemTracker  # noqa: E402
 TRIES = 7
 
 
-def training(architecture: str, batch_size: int, device: str) -> tuple[Callable[[], None], list[object]]:
+def training(architecture: str, batch_size: int, device: str) -> tuple[Callable[[], None], list[Any]]:
     """One step of SGD on ImageNet-sized images, and the objects that it uses."""
     with torch.device(device):
         model = torchvision.models.get_model(architecture)

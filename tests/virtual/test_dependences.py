@@ -141,11 +141,16 @@ def evaluate(x):
     return x.mean(), correct
 
 
+def compute_metrics(predictions):
+    return predictions.sum()
+
+
 def accuracy(x):
     loss, correct = evaluate(x)
     predictions = []
     predictions.extend(x.max(1)[1].cpu().numpy())
     torch.add(loss, 1)
+    compute_metrics(x[:2].argmax(1).cpu())
     print(100 * correct / len(x), np.mean(predictions))
 
 

@@ -1,5 +1,5 @@
 """The virtual GPU: PyTorch's CUDA build on a runtime that keeps the books and launches no kernels.
 
-Read in this order: `attachment` puts it in place, `native/` is the runtime, `kernels` wraps each
-CUDA operator, `skipping` decides whether it gets values, and `values` computes them on the CPU.
+Read in this order: `attachment` puts it in place, `runtime/` stands in for CUDA, and `dispatch/` gives
+each operator its values. `state` is the record of what was left out.
 """

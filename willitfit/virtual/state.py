@@ -9,9 +9,9 @@ class Activity:
 
     skipped: int = 0  # calls whose values were not computed
     skipped_reads: int = 0  # times that Python read such a value
-    convolutions: int = 0  # calls for which cuDNN, on a real card, takes scratch of its own choosing
-    recurrent_layers: int = 0  # RNN calls that ran on PyTorch's own kernels, where a real card uses cuDNN's
-    library_calls: int = 0  # solver, FFT and cuDNN attention calls, of which only the results were allocated
+    convolutions: int = 0  # calls of cuDNN's convolutions
+    recurrent_layers: int = 0  # RNN calls that ran on PyTorch's own kernels, where a real GPU uses cuDNN's
+    library_calls: int = 0  # solver, mode and nms calls, of which only the results were allocated
     unknown_kernels: int = 0  # skipped launches of kernels that are not PyTorch's own
 
     def __sub__(self, earlier: "Activity") -> "Activity":

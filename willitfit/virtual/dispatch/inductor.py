@@ -34,8 +34,8 @@ def keep_caches_apart() -> None:
     """A real run must never load a graph that was compiled here. Call this before Dynamo is imported."""
     folder = str(library.loaded().folder)
     if not os.access(folder, os.W_OK):
-        folder, owner = tempfile.mkdtemp(prefix="willitfit-"), os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        folder = tempfile.mkdtemp(prefix="willitfit-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     os.environ.update(
         TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor",
         TRITON_CACHE_DIR=f"{folder}/triton",

@@ -12,7 +12,7 @@ from . import frames, uses
 from .host_views import CHOICE, FINITE, ROUTING, TOKEN, UNKNOWN
 from .uses import Use
 
-# Code that reads values only to check, print, save or score them.
+# Code that reads values only to check, print, move, save or score them.
 _HARMLESS_MODULES = (
     "torch._tensor_str",
     "torch.amp.",
@@ -26,6 +26,10 @@ _HARMLESS_MODULES = (
     "torch.utils.tensorboard",
     "safetensors.",
     "torchmetrics.",
+    "transformers.trainer_pt_utils",
+    "accelerate.utils.operations",
+    "lightning.fabric.utilities.",
+    "lightning_fabric.utilities.",
     "lightning.pytorch.callbacks.",
     "pytorch_lightning.callbacks.",
 )

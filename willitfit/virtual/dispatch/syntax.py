@@ -4,17 +4,12 @@ import ast
 import functools
 import itertools
 import linecache
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
+from . import call_names
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-# Calls that put a value on a screen, in a log or in a file.
-_REPORTS = re.compile(
-    r"p?print\w*|\w*log(_\w+|ger|s)?|debug|info|warn\w*|error|exception|write\w*|format|str|repr|\w*save\w*"
-    r"|dumps?|add_(scalars?|histogram|text)|set_(postfix|description)\w*|(batch_)?decode|report\w*|plot"
-)
-_LIGHT_CALLS = {"item", "float", "int", "len", "min", "max", "round", "exit", "zero_grad", "time", "join"}
 
 
 class Source:
@@ -78,22 +73,22 @@ def root_of(node: ast.AST) -> ast.AST:
 
 def reports(call: ast.Call) -> bool:
     is_logarithm = getattr(root_of(call.func), "id", "") in ("torch", "math", "np", "F")
-    return bool(_REPORTS.fullmatch(name_of(call))) and not (is_logarithm and "log" in name_of(call))
+    return bool(call_names.REPORTS.fullmatch(name_of(call))) and not (is_logarithm and "log" in name_of(call))
 
 
-def allocates_nothing(nodes: list[ast.AST] | list[ast.stmt]) -> bool:
+def allocates_nothing(nodes: Iterable[ast.AST]) -> bool:
     """Whether this code only reports, counts, raises or leaves."""
     for node in nodes:
         if isinstance(node, ast.Raise) or (isinstance(node, ast.Call) and reports(node)):
             continue
-        if isinstance(node, ast.Call) and name_of(node) not in _LIGHT_CALLS:
+        if isinstance(node, ast.Call) and name_of(node) not in call_names.ALLOCATE_NOTHING:
             return False
         # Arithmetic between two variables may be between tensors.
         if isinstance(node, ast.BinOp) and not any(
             isinstance(n, ast.Constant) for n in (node.left, node.right)
         ):
             return False
-        if not allocates_nothing(list(ast.iter_child_nodes(node))):
+        if not allocates_nothing(ast.iter_child_nodes(node)):
             return False
     return True
 

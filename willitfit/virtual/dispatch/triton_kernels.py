@@ -95,7 +95,7 @@ def _replace_driver() -> None:
     """Triton would compile a module that asks NVIDIA's driver about the GPU."""
 
     def properties(_: Any, device: int) -> dict[str, int]:
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         return {
             "max_shared_mem": gpu.shared_memory_per_block_optin,
             "max_num_regs": gpu.regs_per_multiprocessor,

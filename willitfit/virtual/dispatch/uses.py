@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from . import frames, syntax
+from . import call_names, frames, syntax
 from .syntax import Source, name_of
 
 
@@ -33,25 +33,6 @@ class Use(enum.Enum):
     GUARD = enum.auto()  # another value would only report or raise
 
 
-_READERS = {"item", "tolist", "cpu", "numpy", "to", "equal", "allclose", "is_nonzero", "float", "bool", "int"}
-_TO_WHOLE = {"int", "bool", "long", "round", "ceil", "floor", "argmax", "argmin", "argsort", "nonzero"}
-_TO_FLOAT = {"float", "mean", "average", "std"}
-_NOT_THE_VALUE = {"size", "element_size", "data_ptr", "keys", "dim", "numel", "len", "isinstance", "type"}
-_PARTS = {"data", "T", "real", "values", "indices"}
-_FINITENESS = {"isnan", "isinf", "isfinite"}
-_COLLECTS = {"append", "extend", "add", "update", "insert", "setdefault", "put"}
-_UPLOADS = {"tensor", "as_tensor", "from_numpy", "LongTensor", "cuda"}
-_HOST_ONLY = {
-    "builtins",
-    "collections",
-    "math",
-    "statistics",
-    "numpy",
-    "scipy",
-    "sklearn",
-    "pandas",
-    "matplotlib",
-}
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
@@ -108,7 +89,7 @@ class _Search:
             return self.guess(self.stack[0], value)
         source, node = place
         walk = _Walk(self, source, 0, source.scope_of(node))
-        if isinstance(node, ast.Call) and name_of(node) in _READERS | {"any", "all"}:
+        if isinstance(node, ast.Call) and name_of(node) in call_names.READERS:
             walk.follow(node, walk.converted(node, value))
         elif isinstance(node, ast.Call):
             # PyTorch's own functions read a boolean only to check their input.
@@ -129,7 +110,7 @@ class _Search:
             if i.positions and i.positions.lineno == frame.f_lineno
         ]
         if value.is_whole or any(
-            i.opname == "COMPARE_OP" or i.argrepr.split(" + ")[-1] in _TO_WHOLE for i in line
+            i.opname == "COMPARE_OP" or i.argrepr.split(" + ")[-1] in call_names.TO_WHOLE for i in line
         ):
             self.found |= {Use.WHOLE, Use.BRANCH if isinstance(value.number, bool) else Use.SIZE}
 
@@ -188,7 +169,7 @@ class _Walk:
                 self.passed_to(call, value)
             case ast.Attribute(attr=name):
                 is_method = getattr(self.source.parent[parent], "func", None) is parent
-                if name in _PARTS or (is_method and name not in _NOT_THE_VALUE):
+                if name in call_names.PARTS or (is_method and name not in call_names.DESCRIBES):
                     self.follow(parent, value)
             case ast.Subscript() if node is parent.slice:
                 self.indexes(parent, value, is_slice=False)
@@ -202,7 +183,7 @@ class _Walk:
                 self.follow(parent, value)
             case ast.BinOp(op=ast.Div()):
                 self.follow(parent, value.changed(False))
-            case ast.Tuple(elts=elements):
+            case ast.Tuple(elts=elements) if isinstance(node, ast.expr):
                 self.follow(parent, dataclasses.replace(value, number=None, slot=elements.index(node)))
             case ast.expr():
                 self.follow(parent, value.changed())
@@ -236,12 +217,12 @@ class _Walk:
 
     def converted(self, call: ast.Call, value: _Value) -> _Value:
         name = name_of(call)
-        if name in _TO_WHOLE and not (name == "round" and len(call.args) > 1):
+        if name in call_names.TO_WHOLE and not (name == "round" and len(call.args) > 1):
             if not value.is_named:
                 self.search.found.add(Use.WHOLE)
             return value.changed(True, value.number)
-        number = value.number if name in _READERS | {"any", "all"} else None
-        return value.changed(False if name in _TO_FLOAT else None, number)
+        number = value.number if name in call_names.READERS else None
+        return value.changed(False if name in call_names.TO_FLOAT else None, number)
 
     def called(self, call: ast.Call, value: _Value) -> None:
         """The value is the function, as in `experts[i](x)`, or a method of its own is called."""
@@ -251,24 +232,24 @@ class _Walk:
             name_of(call) == "to" and "'cpu'" not in map(ast.unparse, call.args)
         ):
             self.add(Use.UPLOAD, value)
-        elif name_of(call) not in _COLLECTS:
+        elif name_of(call) not in call_names.COLLECTS:
             self.follow(call, self.converted(call, value))
 
     def passed_to(self, call: ast.Call, value: _Value) -> None:
         name = name_of(call)
-        if syntax.reports(call) or name in _NOT_THE_VALUE:
+        if syntax.reports(call) or name in call_names.DESCRIBES:
             return
-        if name in _FINITENESS:
+        if name in call_names.FINITENESS:
             self.search.found.add(Use.GUARD)
-        elif name in _COLLECTS and isinstance(call.func, ast.Attribute):
+        elif name in call_names.COLLECTS and isinstance(call.func, ast.Attribute):
             self.assigned(call.func.value, value.changed())
-        elif name != "range" and self.package_of(call.func) in _HOST_ONLY:
+        elif name != "range" and self.package_of(call.func) in call_names.HOST_PACKAGES:
             is_score = self.package_of(call.func) == "sklearn"
             self.follow(call, value.changed(False) if is_score else self.converted(call, value))
         elif name in ("cat", "stack") and value.is_array:
             self.follow(call, value.changed())
         else:
-            self.add(Use.UPLOAD if name in _UPLOADS else Use.SIZE, value)
+            self.add(Use.UPLOAD if name in call_names.UPLOADS else Use.SIZE, value)
 
     def indexes(self, subscript: ast.Subscript, value: _Value, is_slice: bool) -> None:
         is_mask = value.is_array and isinstance(self.lookup(subscript.value), torch.Tensor | None)

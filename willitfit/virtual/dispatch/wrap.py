@@ -13,7 +13,7 @@ import torch
 from ...errors import WillItFitError
 from .. import state, torch_private
 from ..runtime import library
-from . import call, cudnn, nested
+from . import call, nested
 from .operators import Operator, tensors_in
 from .rules import RULES, rule_for
 
@@ -44,7 +44,7 @@ def wrap_nested() -> None:
 def _find_kernel(name: str, key: str) -> Kernel:
     number_on_gpu = rule_for(name).number_on_gpu
     if number_on_gpu is None:
-        return cudnn.KERNELS.get(name) or torch.library.get_kernel(name, key).call_boxed
+        return torch.library.get_kernel(name, key).call_boxed
     position, overload = number_on_gpu
 
     def with_tensor(_keys: Any, *args: Any, **kwargs: Any) -> Any:
