@@ -1,5 +1,6 @@
 """The questions that take several runs. Each answer is held to plain runs of the script."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from willitfit import CARDS
-from willitfit.run import reading
+from willitfit.run import imports
 
 GiB = 2**30
 TAKE = """
@@ -192,20 +193,25 @@ def test_imports_are_done_early_only_up_to_what_could_change_them(tmp_path):
     (tmp_path / "mine.py").write_text("import sys, numpy\nSIZE = int(sys.argv[1])")
     source = b"import os\nos.environ['A'] = '1'\nimport mine\nfrom torch import nn\n"
     early = ["import os; os.environ['A'] = '1'", "import numpy", "from torch import nn"]
-    assert reading.opening_statements(source, str(tmp_path)) == (early, True)
+    assert imports.opening_statements(source, str(tmp_path)) == (early, True)
     later = source + b"os.environ['B'] = str(mine.SIZE)\nimport torchvision"
-    assert reading.opening_statements(later, str(tmp_path)) == (early, False)
+    assert imports.opening_statements(later, str(tmp_path)) == (early, False)
 
 
 @pytest.mark.slow
-def test_a_library_that_looks_at_the_card_as_it_is_imported_sees_each_card(tmp_path, monkeypatch):
-    (tmp_path / "site" / "eager-1.dist-info").mkdir(parents=True)
-    (tmp_path / "site" / "eager.py").write_text("import torch\nSIZE = torch.cuda.mem_get_info()[1]")
-    (tmp_path / "script.py").write_text(
-        "import torch, eager\ntorch.empty(2**33 if eager.SIZE < 2**36 else 2**19, device='cuda')"
-    )
-    root = Path(__file__).parents[2]
-    monkeypatch.setenv("PYTHONPATH", f"{root}:{tmp_path / 'site'}")
-    command = [sys.executable, "-m", "willitfit", "run", "--gpu", "t4", "script.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "with room, it reserves 20.00 MiB" in done.stderr
+def test_a_library_is_imported_once_unless_it_looks_at_the_card(tmp_path, monkeypatch):
+    site, log = tmp_path / "site", tmp_path / "imports.log"
+    (site / "quiet-1.dist-info").mkdir(parents=True)
+    for name in ("quiet", "late", "eager"):
+        (site / f"{name}.py").write_text(f"import torch; open({str(log)!r}, 'a').write('{name} ')\n")
+    with (site / "eager.py").open("a") as file:
+        file.write("NAME = torch.cuda.get_device_name()")
+    source = "import quiet, eager, torch\nif True: import late\n"
+    source += "assert eager.NAME == torch.cuda.get_device_name()\ntorch.empty(2**33, device='cuda')"
+    (tmp_path / "script.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parents[2]}:{site}")
+    command = [sys.executable, "-m", "willitfit", "run", "--gpu", "all", "--json", "r.json", "script.py"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    cards, imported = json.loads((tmp_path / "r.json").read_text())["cards"], log.read_text().split()
+    assert (cards["t4"], cards["a100"], cards["h100"]) == (False, True, True)
+    assert (imported.count("quiet"), imported.count("late")) == (1, 2) and imported.count("eager") > 20

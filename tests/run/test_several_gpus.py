@@ -1,5 +1,7 @@
 """`--gpus`, `--ranks` and launchers."""
 
+import pytest
+
 GiB = 2**30
 DDP = """
 import torch, torch.distributed as dist
@@ -23,11 +25,17 @@ def test_each_gpu_has_its_figures_and_the_fullest_decides(run):
     assert (full["fits"], full["gpu_index"]) == (False, 0) and "on cuda:0" in full["verdict"]
 
 
+@pytest.mark.slow
 def test_torchrun_is_rank_0_of_its_processes(run):
     words = ["--standalone", "--nproc-per-node", "4", "script.py"]
     ran = run(DDP, "--sizes-only", "--steps", "2", script="torchrun", arguments=words, fresh=True)
     assert (ran.stdout, ran.report["fits"], ran.report["ranks"]) == ("0 4\n", True, 4)
     assert ran.says("as rank 0 of 4") and ran.says("NCCL's own buffers")
+
+
+def test_ranks(run):
+    ran = run(DDP, "--sizes-only", "--steps", "2", "--ranks", "2")
+    assert (ran.stdout, ran.report["fits"]) == ("0 2\n", True) and ran.says("NCCL's own buffers")
 
 
 def test_a_script_that_needs_ranks_is_told_the_flag(run):

@@ -38,7 +38,11 @@ _INFERENCE = _TRAINING | {
 }
 _NO_GRAPH = (
     "No graph is being saved there, so they are the tensors of one forward pass. Use a smaller batch for "
-    "evaluation or inference, a shorter sequence, or half precision (chapters 9 and 11)."
+    "evaluation or inference, or a shorter sequence (chapters 9 and 11)."
+)
+_SMALL_WEIGHTS = (
+    "They are in half precision or less already, and a smaller batch will not help. Quantize frozen weights "
+    "to 8 or 4 bits, use a smaller model, or shard it over several cards (chapters 11 and 12)."
 )
 _IN_THE_STEP = (
     "The optimizer's step makes them, for all parameters at once. Pass it `fused=True` or `foreach=False` "
@@ -54,11 +58,22 @@ def advise(report: Report, timeline: "Timeline | None") -> list[str]:
     if not report.used_gpu:
         return []
     advice = _for_a_leak(report)
+    for_split = _for_the_split(report, timeline) if timeline else {}
+    # A cache or a list that grows also fragments memory, and is the thing to fix.
+    advice += [sentence for kind, sentence in for_split.items() if kind in HOLDERS]
     if report.outcome == "out of memory":
         advice += _for_a_refusal(report)
-    if timeline:
-        advice += _for_the_split(report, timeline)
+    advice += [sentence for kind, sentence in for_split.items() if kind not in HOLDERS]
     return [f"{sentence} {NOT_TRIED}" for sentence in advice[:SHOWN]]
+
+
+def knowing_that_it_trains(advice: list[str]) -> list[str]:
+    """For a run that ended before its first backward pass, once another run has got that far."""
+    return [sentence.replace(_NOT_YET, _TRAINING["activations"]) for sentence in advice]
+
+
+def beside_measured_changes(advice: list[str]) -> list[str]:
+    return [sentence.replace(NOT_TRIED, "(Not tried, except for the changes above.)") for sentence in advice]
 
 
 def _for_a_refusal(report: Report) -> list[str]:
@@ -95,7 +110,7 @@ def _for_a_leak(report: Report) -> list[str]:
     ]
 
 
-def _for_the_split(report: Report, timeline: "Timeline") -> list[str]:
+def _for_the_split(report: Report, timeline: "Timeline") -> dict[str, str]:
     habits, remedies = report.details.habits, dict(_TRAINING)
     if not habits.ran_backward:
         # A run that was cut short may have been on its way to a backward pass.
@@ -103,8 +118,10 @@ def _for_the_split(report: Report, timeline: "Timeline") -> list[str]:
         remedies = dict(_INFERENCE) if is_inference else remedies | {"activations": _NOT_YET}
     if _peaks_without_a_graph(report, timeline):
         remedies["activations"] = _NO_GRAPH
-    elif habits.used_autocast and habits.ran_backward:
+    elif habits.used_autocast or habits.has_small_weights:
         remedies["activations"] = remedies["activations"].replace("autocast or ", "")
+    if habits.has_small_weights:
+        remedies["parameters"] = _SMALL_WEIGHTS
     if timeline.peak_stage.startswith("step"):
         remedies["temporaries"] = _IN_THE_STEP
     remedies |= {name: holder.remedy for name, holder in HOLDERS.items()}
@@ -113,11 +130,11 @@ def _for_the_split(report: Report, timeline: "Timeline") -> list[str]:
         for line in report.lines:
             if (line.file, line.number) == (report.growth.file, report.growth.line) and not line.name:
                 split[line.kind] -= line.size_bytes
-    return [
-        f"{kind[0].upper()}{kind[1:]}: {size_bytes / peak_bytes:.0%} of the peak. {remedies[kind]}"
-        for kind, size_bytes in sorted(split.items(), key=lambda item: (item[0] not in HOLDERS, -item[1]))
+    return {
+        kind: f"{kind[0].upper()}{kind[1:]}: {size_bytes / peak_bytes:.0%} of the peak. {remedies[kind]}"
+        for kind, size_bytes in sorted(split.items(), key=lambda item: -item[1])
         if size_bytes >= WORTH_SHARE * peak_bytes
-    ]
+    }
 
 
 def _peaks_without_a_graph(report: Report, timeline: "Timeline") -> bool:

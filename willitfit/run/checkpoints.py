@@ -10,34 +10,48 @@ from pathlib import Path
 from typing import Any
 
 from .. import device
-from .report import Details
 from .when_imported import when_imported
 
 # For each module, its function that saves. Both take the file second.
 _SAVERS = {"torch": ("save", "f"), "safetensors.torch": ("save_file", "filename")}
 
 
-def guard_saving(details: Details, started: float) -> None:
-    """Copy a file from before `started` aside, when it is about to be overwritten with such values."""
+class SaveGuard:
+    """Copies a file from before `started` aside, when it is about to be overwritten with such values."""
 
-    def guard(module: str, function: str, parameter: str) -> None:
+    def __init__(self, started: float) -> None:
+        self.started = started
+        self.has_saved = False
+        self.kept_files: list[str] = []  # a sentence for each
+
+    def guard(self, module: str, function: str, parameter: str) -> None:
         save: Callable[..., None] = getattr(sys.modules[module], function)
 
         @functools.wraps(save)
         def guarded(*args: Any, **kwargs: Any) -> None:
-            details.habits.saved = True
             file = args[1] if len(args) > 1 else kwargs.get(parameter)
-            is_unreal = device.activity().skipped or device.rank_count() > 1
-            if is_unreal and isinstance(file, str | os.PathLike) and (copy := _keep(Path(file), started)):
-                details.kept_files.append(
-                    f"The script overwrote {file} with values that are not real. The old file is now {copy}."
-                )
+            if isinstance(file, str | os.PathLike):
+                self._before_saving(file)
             save(*args, **kwargs)
 
         setattr(sys.modules[module], function, guarded)
 
+    def _before_saving(self, file: str | os.PathLike[str]) -> None:
+        self.has_saved = True
+        is_unreal = device.activity().skipped or device.rank_count() > 1
+        if is_unreal and (copy := _keep(Path(file), self.started)):
+            self.kept_files.append(
+                f"The script overwrote {file} with values that are not real. The old file is now {copy}."
+            )
+
+
+@functools.cache
+def guard_saving(started: float) -> SaveGuard:
+    """Call this before a library has taken its own reference to a saving function. Once is enough."""
+    guard = SaveGuard(started)
     for module, (function, parameter) in _SAVERS.items():
-        when_imported(module, functools.partial(guard, module, function, parameter))
+        when_imported(module, functools.partial(guard.guard, module, function, parameter))
+    return guard
 
 
 def _keep(path: Path, started: float) -> Path | None:

@@ -74,7 +74,7 @@ def _read_counters(report: Report, watch: "Watch") -> None:
 
 def _describe_card(report: Report) -> None:
     """The script may have chosen among several cards, and may have set itself a cap."""
-    from .. import torch_private
+    from ..measuring import counters
 
     torch, index = sys.modules["torch"], report.gpu_index
     card = torch.cuda.get_device_properties(index)
@@ -84,9 +84,7 @@ def _describe_card(report: Report) -> None:
     if torch.cuda.get_allocator_backend() == "native":
         fraction = torch.cuda.get_per_process_memory_fraction(index)
         report.cap_bytes = int(fraction * card.total_memory) if fraction < 1 else None
-        report.details.was_squeezed = bool(
-            torch_private.read_counters(index)["num_alloc_retries"] or report.refused_requests
-        )
+        report.details.was_squeezed = bool(counters.retries(index) or report.refused_requests)
 
 
 def _nearest_card(real: Any) -> Card | None:

@@ -20,7 +20,8 @@ HOLDERS = {
             r"torch\.(cat|zeros|empty)|torch\.cat\(.\s*(self\.)?(past_|cache_|[kv]_cache)"
         ),
         "It grows with the batch size and with every token of the prompt and the answer. Generate for fewer "
-        "prompts at a time, lower `max_new_tokens`, or use a quantized or offloaded cache (chapter 11).",
+        "prompts at a time, lower `max_new_tokens`, or use a quantized or offloaded cache. Training "
+        "needs none: pass `use_cache=False` (chapter 11).",
     ),
     "gathered logits": Holder(
         re.compile(r"^transformers/trainer_pt_utils\.py.*(torch\.cat|new_full)"),

@@ -18,6 +18,7 @@ class ModelWatch:
         self._habits = habits
         self._met: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._offloaded_bytes: dict[int, int] = {}  # for each parameter
+        self._small_lead = 0  # how many more weights are under four bytes than are not
 
     def listening(self) -> contextlib.AbstractContextManager[Any]:
         return nn.modules.module.register_module_forward_hook(self._after_module)
@@ -36,6 +37,9 @@ class ModelWatch:
         habits.used_autocast |= torch.is_autocast_enabled("cuda")
         if id(module) not in self._met:
             self._met[id(module)] = module
+            for each in module.parameters(recurse=False):
+                self._small_lead += each.numel() if each.element_size() < 4 else -each.numel()
+            habits.has_small_weights = self._small_lead > 0
             # It gave a result on the GPU, so any weight that is elsewhere now is fetched for each call.
             self._offloaded_bytes |= _off_the_gpu(module.parameters(recurse=False))
 

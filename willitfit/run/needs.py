@@ -5,6 +5,7 @@ import dataclasses
 from .. import machine
 from ..units import format_bytes
 from ..virtual.cards import CARDS, Card
+from . import advice
 from .job import Job
 from .report import Report, counted, listed
 from .trials import Trials
@@ -46,6 +47,8 @@ def usable_cards() -> dict[str, Card]:
 def add_needed(report: Report, job: Job, trials: Trials, *, asked_steps: int | None) -> Report:
     """Fill in `needed_bytes`, and return the run that gave it."""
     roomy = trials.run("with room", with_room(job))
+    if roomy.details.habits.ran_backward:
+        report.advice = advice.knowing_that_it_trains(report.advice)
     if roomy.outcome == "out of memory":
         report.answers.append(f"It runs out of memory even on a virtual card of {ROOM}.")
     elif roomy.outcome == "failed":

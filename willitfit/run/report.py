@@ -39,6 +39,7 @@ class Unknown:
     file: str
     line: int
     way_out: str
+    inside: str | None = None  #: "module:line", if a library made the read
 
 
 @dataclass
@@ -102,6 +103,7 @@ class Habits:
     evaluated: bool = False  #: a module ran in eval mode, with no graph
     last_had_grad: bool = False  #: whether gradients were enabled in the last module that ran
     used_autocast: bool = False
+    has_small_weights: bool = False  #: most of them are not in float32
     saved: bool = False
 
 

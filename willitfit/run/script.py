@@ -1,6 +1,7 @@
 """Runs a file or a module as `python` would, and says how it ended."""
 
 import builtins
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from .. import device
 from ..errors import WillItFitError
-from . import notebooks
+from . import imports, notebooks
 from .job import Job
 
 
@@ -29,28 +30,15 @@ def folder_of(job: Job) -> str:
     return os.getcwd() if job.is_module else os.path.dirname(os.path.realpath(job.script))
 
 
-def find_module(name: str, folder: str) -> importlib.machinery.ModuleSpec | None:
-    """Look a module up as a script in `folder` would find it, without importing it or its packages."""
-    package, *inner = name.split(".")
-    spec = importlib.machinery.PathFinder.find_spec(package, [folder])
-    if package and not (spec and spec.origin):  # a bare folder gives way to an installed package
-        spec = importlib.util.find_spec(package) or spec
-    for part in inner:
-        if spec is None:
-            break
-        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations or []))
-    return spec
-
-
 def read_source(job: Job) -> bytes:
     """The job's Python text. Raises if there is nothing to run."""
     if job.is_notebook:
         return notebooks.as_python(job.script).encode()
     path = job.script
     if job.is_module:
-        spec = find_module(job.script, folder_of(job))
+        spec = imports.find_module(job.script, folder_of(job))
         if spec and spec.submodule_search_locations is not None:
-            spec = find_module(f"{job.script}.__main__", folder_of(job))
+            spec = imports.find_module(f"{job.script}.__main__", folder_of(job))
         if spec is None:
             raise WillItFitError(f"there is no module {job.script} that `python -m` could run")
         if not (spec.origin or "").endswith(".py"):
@@ -62,21 +50,31 @@ def read_source(job: Job) -> bytes:
         raise WillItFitError(f"cannot read the script {path}: {error.strerror}") from None
 
 
-def run_as_main(job: Job, source: bytes) -> Ending:
-    """Run the script in this process. Its module stays in place, for pickle and its `atexit` functions."""
+@functools.cache
+def main_module() -> types.ModuleType:
+    """The script's `__main__`, which some libraries look up as they are imported. It stays in place."""
     module = types.ModuleType("__main__")
     vars(module).update(__builtins__=builtins, __cached__=None)
-    sys.modules["__main__"], sys.argv = module, [job.script, *job.arguments]
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    return module
+
+
+def run_as_main(job: Job, source: bytes) -> Ending:
+    """Run the script in this process."""
+    module, sys.argv = main_module(), [job.script, *job.arguments]
     if not sys.flags.safe_path:
         sys.path[0] = folder_of(job)
     try:
         if job.is_notebook:
             notebooks.run_cells(job.script, module)
         else:
-            exec(
-                _load_module(job.script, module) if job.is_module else _load(job, source, module),
-                vars(module),
-            )
+            code = _load_module(job.script, module) if job.is_module else _load(job, source, module)
+            if "torch" not in sys.modules:
+                leading = compile(imports.leading_imports(source, folder_of(job)), code.co_filename, "exec")
+                with imports.only_importing():
+                    exec(leading, vars(module))
+                imports.count_imported_objects()
+            exec(code, vars(module))
     except SystemExit as error:
         status = 0 if error.code is None else error.code
         if not isinstance(status, int):

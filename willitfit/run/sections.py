@@ -6,6 +6,7 @@ from ..display.tables import Table
 from ..units import format_bytes
 from .report import Report
 
+SHOWN_UNKNOWNS = 5
 _WORDS = {True: "yes", False: "no", None: "unknown"}
 
 
@@ -83,8 +84,10 @@ def footnotes(report: Report) -> list[str]:
 
 def unknowns(report: Report) -> list[str]:
     places = [
-        f"{each.file}:{each.line}: {each.reason}" if each.file else each.reason
-        for each in report.unknowns[:5]
+        (f"{each.file}:{each.line}: " if each.file else "")
+        + each.reason
+        + (f" It is read in {each.inside}." if each.inside else "")
+        for each in report.unknowns[:SHOWN_UNKNOWNS]
     ]
     return places + [f"To find out: {way}" for way in dict.fromkeys(each.way_out for each in report.unknowns)]
 

@@ -20,9 +20,11 @@ _MESSAGE_LENGTH = 200
 
 def judge(report: Report, ending: Ending, watcher: Watcher) -> None:
     card = card_words(report, watcher)
-    report.unknowns = _unknown_values(watcher) + _unknown_length(report)
-    report.stand_ins = list(dict.fromkeys(each.stand_in for each in state.dependences if each.stand_in))
-    if is_out_of_memory(ending.error) or watcher.thread_ran_out:
+    ran_out = is_out_of_memory(ending.error) or watcher.thread_ran_out
+    dependences = watcher.dependences(ran_out)
+    report.unknowns = _unknown_values(dependences, watcher) + _unknown_length(report)
+    report.stand_ins = list(dict.fromkeys(each.stand_in for each in dependences if each.stand_in))
+    if ran_out:
         report.outcome = "out of memory"
         request = f"a request for {format_bytes(report.requested_bytes)}" if report.requested_bytes else "it"
         where = f" on cuda:{report.gpu_index}" if len(report.gpus) > 1 else ""
@@ -57,7 +59,7 @@ def other_allocators() -> list[str]:
     return [name for module, name in OTHER_ALLOCATORS.items() if module in sys.modules]
 
 
-def _unknown_values(watcher: Watcher) -> list[Unknown]:
+def _unknown_values(dependences: list[state.Dependence], watcher: Watcher) -> list[Unknown]:
     way_out = "Run it on a real GPU, or with room for the values: set WILLITFIT_HOST_MEMORY=8GiB or more."
     if watcher.job.sizes_only:
         way_out = (
@@ -65,8 +67,8 @@ def _unknown_values(watcher: Watcher) -> list[Unknown]:
             "such as a mask that keeps everything."
         )
     return [
-        Unknown(each.reason, os.path.basename(each.file), each.line, way_out)
-        for each in state.dependences
+        Unknown(each.reason, os.path.basename(each.file), each.line, way_out, each.inside)
+        for each in dependences
         if each.matters
     ]
 
@@ -97,7 +99,7 @@ def _fits(report: Report, card: str, watcher: Watcher) -> str:
     if watcher.stopped:
         sentence += f" for {counted(report.steps, 'optimizer step')}"
     if report.stand_ins:
-        sentence += f", with {listed(report.stand_ins)} in place of values that were not computed"
+        sentence += f" ({listed(report.stand_ins)} stood in for values that were not computed)"
     provisos = []
     if errors := caught_errors(watcher):
         provisos.append(f"by going on after {counted(errors, 'out-of-memory error')}")
@@ -134,6 +136,8 @@ def _why_it_failed(report: Report, ending: Ending, watcher: Watcher) -> str:
         message = str(error).strip().partition("\n")[0].rstrip(".")
         if isinstance(error, WillItFitError):
             return f"the script raised {type(error).__name__}: {message}"
+        if report.virtual and "compute capability" in message:
+            return f"PyTorch refuses this on a real one too ({message}). Try a newer card, such as --gpu l4"
         raised = type(error).__name__ + (f" ({message[:_MESSAGE_LENGTH]})" if message else "")
         return f"the script raised {raised}, which is not the GPU running out of memory"
     if watcher.thread_error:

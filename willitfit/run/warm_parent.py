@@ -6,7 +6,6 @@ that fork takes over as the parent.
 """
 
 import contextlib
-import gc
 import importlib
 import os
 import pickle
@@ -28,7 +27,8 @@ from .. import device
 from ..errors import WillItFitError
 from ..units import KiB
 from ..virtual.runtime import library
-from . import reading, script
+from . import imports, script
+from .checkpoints import guard_saving
 from .job import Job
 from .once import run_once
 from .report import Details, Report
@@ -125,14 +125,17 @@ class _Parent:
         # The first lets `is_available()` answer without CUDA. OpenMP's threads do not survive a fork.
         os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", OMP_NUM_THREADS="1", TMPDIR=str(self._scratch))
         start.job.set_up_gpu()
+        guard_saving(start.time)
+        script.main_module()
         if start.job.sizes_only and device.is_virtual():
             when_imported("torch", _leave_host_weights_unfilled)
-        statements, is_whole = reading.opening_statements(start.source, script.folder_of(start.job))
+        statements, is_whole = imports.opening_statements(start.source, script.folder_of(start.job))
         if is_whole and b"optim" in start.source:
             statements.append("import torch._dynamo")  # as making an optimizer does
         for statement in dict.fromkeys(statements):
             if not _try_in_a_fork(lambda statement=statement: exec(statement, {})):  # type: ignore[misc]
                 break
+        imports.count_imported_objects()
         return is_whole
 
     def _import_too(self, modules: list[str]) -> None:
@@ -218,7 +221,7 @@ def _leave_host_weights_unfilled() -> None:
 
 def _is_library(name: str) -> bool:
     spec = vars(sys.modules[name]).get("__spec__") if hasattr(sys.modules[name], "__dict__") else None
-    return spec is not None and spec.name == name and spec.has_location and not reading.is_users(spec.origin)
+    return spec is not None and spec.name == name and spec.has_location and not imports.is_users(spec.origin)
 
 
 def _end(pid: int) -> None:
@@ -239,14 +242,12 @@ def _try_in_a_fork(load: Callable[[], object]) -> bool:
         return False
     os.close(heard)
     try:
-        gc.disable()  # an import makes next to no garbage, and looking for it takes a fifth of the time
-        load()
-        gc.enable()
+        with imports.only_importing():
+            load()
         if not _can_be_a_parent():
             os._exit(0)
     except BaseException:
         os._exit(0)  # the script will meet the same error, and show it
-    gc.freeze()  # or each fork would copy every page that its collector visits
     os.write(told, b"1")
     os.close(told)
     return True

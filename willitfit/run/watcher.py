@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from .. import device
 from ..errors import WillItFitError
 from ..measuring.tracebacks import is_out_of_memory
+from ..virtual import state
 from .checkpoints import guard_saving
 from .job import Job
 from .report import Details
@@ -49,6 +50,7 @@ class Watcher:
         self.no_timeline_because = ""
         self.steps = 0
         self.stopped = False
+        self._dependences_at_stop = self._dependences_at_refusal = 0
         self.thread_error, self.thread_ran_out = "", False
         self._from_forks = mmap.mmap(-1, 1)  # a byte that forked children share with us
         self._abandon = abandon
@@ -59,7 +61,7 @@ class Watcher:
     def arm(self, started: float) -> None:
         """`started` is when the command began: a file from before then is the user's."""
         when_imported("torch", self._wait_for_cuda)
-        guard_saving(self.details, started)
+        self._saves = guard_saving(started)
         self._count_children()
         print_error = threading.excepthook
 
@@ -90,6 +92,7 @@ class Watcher:
             return
         import torch
 
+        from .. import torch_private
         from ..measuring import counters
         from ..tools.timeline.timeline import timeline
         from .growth import GrowthWatch
@@ -97,6 +100,7 @@ class Watcher:
 
         enter, devices = self._recording.enter_context, range(torch.cuda.device_count())
         self.watches = [enter(counters.watch(index)) for index in devices]
+        torch_private.on_each_refusal(self._note_refusal)
         self.growth, self.models = GrowthWatch(devices), ModelWatch(self.details.habits)
         enter(self.growth.listening())
         enter(self.models.listening())
@@ -123,11 +127,22 @@ class Watcher:
         self.growth.after_step(steps)
         wanted = self.job.steps
         if wanted and steps >= wanted and (wanted == 1 or self.growth.has_seen_enough(steps - wanted)):
-            self.stopped = True
+            self.stopped, self._dependences_at_stop = True, len(state.dependences)
             raise StepsDone(0)
+
+    def _note_refusal(self, *_: int) -> None:
+        self._dependences_at_refusal = len(state.dependences)
+
+    def dependences(self, ran_out: bool) -> list[state.Dependence]:
+        """Where values that were not computed were used. What a script does as it unwinds is left out."""
+        if self.stopped:
+            return state.dependences[: self._dependences_at_stop]
+        was_refused = ran_out and any(watch.refusals for watch in self.watches)
+        return state.dependences[: self._dependences_at_refusal] if was_refused else state.dependences
 
     def stop(self) -> None:
         self._recording.close()
+        self.details.habits.saved, self.details.kept_files = self._saves.has_saved, self._saves.kept_files
 
     def _count_children(self) -> None:
         process_class: Any = multiprocessing.process.BaseProcess

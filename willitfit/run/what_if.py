@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import combinations
 
 from ..units import format_bytes
-from . import needs
+from . import advice, needs
 from .job import Job
 from .report import Report, Saving, listed
 from .trials import Trials
@@ -43,6 +43,7 @@ def try_changes(job: Job, trials: Trials, budget_bytes: int | None) -> Report:
         savings[name] for name in CHANGES if name in _ALWAYS_LISTED or _saves(savings[name], whole)
     ]
     report.savings.sort(key=lambda saving: (not saving.applies, -(saving.saved_bytes or 0)))
+    report.advice = advice.beside_measured_changes(report.advice)
     if not report.meets(budget_bytes):
         _add_smallest_set(report, [each for each in tried if each.applies], job, trials, whole, budget_bytes)
     else:
