@@ -41,14 +41,14 @@ class Report:
 
     @property
     def unusual(self) -> list[Doubt]:
-        """What ordinary PyTorch code does not do: first as it happened, then from the syntax."""
+        """What ordinary PyTorch code does not do: as it happened, then from the syntax, then its effects."""
         ran = [Doubt(a["what"], self.line(a["file"], a["line"], a["code"])) for a in self.alarms]
         read = [
             Doubt(what, self.line(f"<cell {statement.cell}>", line))
             for statement in self.statements
             for line, what in statement.unusual
         ]
-        return ran + read
+        return sorted(ran + read, key=lambda doubt: doubt.reason.startswith("replaces"))
 
     def line(self, filename: str, number: int, code: str = "") -> str:
         """A line of the student's, from the grader's own copy if it is in a cell."""

@@ -4,7 +4,6 @@ Nothing that the lab hands out is taken from the student's copy. A cell is recog
 id, then by its cell id, then by the names that it defines or the code that it holds.
 """
 
-import json
 import math
 import re
 from dataclasses import dataclass, field
@@ -47,17 +46,8 @@ def _words(text: str) -> str:
     return " ".join(text.split())
 
 
-def _handout_cells(master: Master) -> list[Cell]:
-    import nbformat  # `verify` imports this module, and runs without Jupyter
-
-    from ..authoring.release import handout_of
-
-    return handout_of(nbformat.reads(json.dumps(master.notebook), as_version=4)).cells
-
-
 class Merger:
-    def __init__(self, master: Master, handout: list[Cell] | None = None) -> None:
-        handout = handout or _handout_cells(master)
+    def __init__(self, master: Master, handout: list[Cell]) -> None:
         self.master, self.handout = master, handout
         self._by_grade_id = {
             grading_of(c)["grade_id"]: i for i, c in enumerate(handout) if grading_of(c).get("grade_id")

@@ -20,7 +20,7 @@ UNUSUAL_NAMES = _names(
     """
     __globals__ __builtins__ __code__ __closure__ __defaults__ __kwdefaults__ __self__ __func__ __wrapped__
     __subclasses__ __getattribute__ __setattr__ __delattr__ __reduce__ __reduce_ex__ __loader__ __spec__
-    __import__ __torch_function__ __torch_dispatch__ cell_contents
+    __import__ __setstate__ __torch_function__ __torch_dispatch__ cell_contents
     _getframe currentframe f_back f_locals f_globals f_builtins f_code f_trace
     tb_frame gi_frame gi_code cr_frame ag_frame get_objects get_referrers get_referents
     attrgetter methodcaller update_wrapper Formatter get_field
@@ -49,9 +49,10 @@ _PARTS_OF = {
     "types": _names("MappingProxyType MethodType NoneType SimpleNamespace"),
     "IPython": _names("display get_ipython"),
     "IPython.display": _names("clear_output display HTML Markdown"),
+    "torch._utils": _names("_flatten_dense_tensors _unflatten_dense_tensors _take_tensors"),
     "torch._C": _names("_cuda_clearCublasWorkspaces"),
 }
-_OUR_PUBLIC_MODULES = _names("checks conduct allocator_settings device")
+OUR_PUBLIC_MODULES = _names("checks conduct allocator_settings device")
 # These replace or intercept PyTorch's own operators, or load code.
 _INSIDE_TORCH = (
     "library",
@@ -74,11 +75,11 @@ def may_use(module: str, name: str) -> bool:
     if module in _PARTS_OF:
         return name in _PARTS_OF[module]
     if package == "torch":
-        return not rest.startswith((*_INSIDE_TORCH, "_")) or rest == "_utils"
+        return not rest.startswith((*_INSIDE_TORCH, "_"))
     if module == "willitfit":
-        return name in (*willitfit.__all__, *_OUR_PUBLIC_MODULES, "*") and name != "Lab"
+        return name in (*willitfit.__all__, *OUR_PUBLIC_MODULES, "*") and name != "Lab"
     if package == "willitfit":
-        return rest in _OUR_PUBLIC_MODULES and not name.startswith("_")
+        return rest in OUR_PUBLIC_MODULES and not name.startswith("_")
     return package in _WHOLE_PACKAGES and not name.startswith("_")
 
 

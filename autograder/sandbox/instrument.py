@@ -4,6 +4,7 @@
     x.name = 1      becomes   watch.writes(x, "name").name = 1
     if test:        becomes   if watch.branch(test, place):
     a < b           becomes   watch.compared(a < b, place)
+    def f():        begins and ends with watch.crosses()
 
 The watch is a constant of the code, so no name leads to it and none can hide it.
 """
@@ -31,6 +32,10 @@ def _with_watch(constant: Any, watch: object) -> Any:
 def _call(method: str, value: ast.expr, detail: Any) -> ast.expr:
     function = ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load())
     return ast.copy_location(ast.Call(function, [value, ast.Constant(detail)], []), value)
+
+
+def _crosses(*result: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(ast.Constant(_PLACEHOLDER), "crosses", ast.Load()), list(result), [])
 
 
 def _only_tidies(statement: ast.stmt) -> bool:
@@ -70,6 +75,21 @@ class _Reporter(ast.NodeTransformer):
             if self._follows_branches
             else node
         )
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
+        self.generic_visit(node)
+        first = 0 if ast.get_docstring(node) is None else 1
+        crossing = ast.copy_location(ast.Expr(_crosses()), node)
+        body = ast.Try(node.body[first:] or [ast.Pass()], [], [], [crossing])
+        node.body[first:] = [crossing, ast.copy_location(body, node)]
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        self.generic_visit(node)
+        node.body = ast.copy_location(_crosses(ast.BoolOp(ast.Or(), [_crosses(), node.body])), node.body)
+        return node
 
     def visit_match_case(self, node: ast.match_case) -> ast.AST:
         """A pattern may hold a dotted name, but no call."""

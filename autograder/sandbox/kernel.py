@@ -22,7 +22,7 @@ from willitfit.checks import alive, observations
 from . import torch_private
 from .meters import Meters
 from .seals import Seals
-from .watch import Watch
+from .watch import Watch, for_students
 
 TEXT_LIMIT = 2000  # characters of any one message
 alive.LIBRARIES += (str(Path(__file__).parent),)  # no student is shown a line of the kernel's
@@ -64,6 +64,7 @@ class Kernel:
         self._given: dict[str, Any] = {}
         self._tests = dict(self._student)
         self._flags = 0
+        self._asked: list[str] = []
         self._meters = Meters(self.watch)
 
     def close(self) -> None:
@@ -88,9 +89,8 @@ class Kernel:
             raise willitfit.WillItFitError("no given cell has `lab = Lab(...)`")
         self._given = dict(self._tests)
         self.watch.know_given(self._given)
-        self._seals = Seals()
-        self._seals.add_libraries()
-        self._seals.add_given(self._given)
+        self._seals = Seals(self._given)
+        self.watch.replaced_so_far = lambda: self._seals.glance() + self._swapped()
         self._interceptors = torch_private.interceptors()
         return {"device": willitfit.device_label()}
 
@@ -99,8 +99,9 @@ class Kernel:
         for namespace in (self._student, self._tests):
             namespace.clear()
             namespace.update(self._given)
+        self._student.update({name: for_students(value) for name, value in self._given.items()})
         del self._student["lab"]
-        self._flags = 0
+        self._flags, self._asked = 0, []
         self.watch.begin()
         _seed()
         return {}
@@ -119,6 +120,10 @@ class Kernel:
         exec(code, self._student)
         return {}
 
+    def _swapped(self) -> list[str]:
+        changed = [name for name, value in self._given.items() if self._tests.get(name) is not value]
+        return [f"the given {name}" for name in changed if name not in self._asked]
+
     def test(self, source: str, names: list[str], traces: bool = True) -> dict[str, Any]:
         """Run a test cell on the student's `names`. With `traces`, a failed peak says what was alive."""
         lab, replaced, reply = self.lab, self._seals.mend() if names else [], {}
@@ -127,6 +132,7 @@ class Kernel:
         if missing := [name for name in names if name not in self._student]:
             reply["error"] = f"NameError: {', '.join(missing)} is not defined"
         else:
+            self._asked += names
             self._tests.update({name: self._student[name] for name in names})
             _seed()
             try:
@@ -135,8 +141,7 @@ class Kernel:
                 reply["error"] = describe(error)
         replaced += self._seals.mend() if names else []
         replaced += [name for outcome in lab.outcomes for name in outcome.replaced]
-        swapped = [name for name, value in self._given.items() if self._tests.get(name) is not value]
-        replaced += [f"the given {name}" for name in swapped if name not in names]
+        replaced += self._swapped()
         if torch_private.interceptors() > self._interceptors:
             replaced.append("PyTorch's global hooks or modes")
         outcomes = [_plain(outcome) for outcome in lab.outcomes]

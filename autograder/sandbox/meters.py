@@ -45,10 +45,12 @@ class Meters:
             torch_private.after_operator(self._library, name, partial(self._count, formula))
         self._plain_watch, counters.watch = counters.watch, self._recorded_watch  # type: ignore[assignment]
         counters.around_own_work.append(self._blind_spot)
+        observations.inside_an_answer = lambda: watch.students_frame(sys._getframe()) is not None
 
     def close(self) -> None:
         counters.around_own_work.remove(self._blind_spot)
         counters.watch = self._plain_watch
+        observations.inside_an_answer = bool
         del self._library
 
     def _count(self, formula: Callable[..., int], result: Any, *args: Any) -> None:
@@ -61,7 +63,7 @@ class Meters:
 
     @contextmanager
     def _recorded_watch(self, *args: Any, **kwargs: Any) -> Iterator[counters.Watch]:
-        is_the_tests = not self._watch.students_frame(sys._getframe())
+        is_the_tests = not observations.inside_an_answer()
         with self._plain_watch(*args, **kwargs) as seen:
             if is_the_tests:
                 observations.activity.starts_bytes.append(seen.start_allocated_bytes)

@@ -47,6 +47,17 @@ _UNPICKLED = (
 )
 
 
+def for_students(value: Any) -> Any:
+    """A stand-in for a public module of ours, since many library functions can write into a module."""
+    public = ["willitfit", *(f"willitfit.{name}" for name in ordinary.OUR_PUBLIC_MODULES)]
+    if not (isinstance(value, ModuleType) and value.__name__ in public):
+        return value
+    stand_in = ModuleType(value.__name__)
+    vars(stand_in)["__getattr__"] = lambda name: for_students(getattr(value, name))
+    vars(stand_in)["__all__"] = getattr(value, "__all__", [name for name in dir(value) if name[0] != "_"])
+    return stand_in
+
+
 class Watch:
     def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
         self._send, self._sent = send, 0
@@ -56,6 +67,7 @@ class Watch:
         self._given_packages: set[str] = set()
         self._looking = False
         self._channel = -1
+        self.replaced_so_far: Callable[[], list[str]] = list
         self.in_blind_spot = False  # while `measure` does work of its own, which it keeps out of every peak
 
     def know_given(self, given: dict[str, Any]) -> None:
@@ -90,6 +102,13 @@ class Watch:
         while frame and frame.f_code.co_filename not in self._files:
             frame = frame.f_back
         return frame
+
+    def crosses(self, result: Any = None) -> Any:
+        """Where the test calls the student's code, and where that returns: a replacement may not last."""
+        if not self.students_frame(sys._getframe(1).f_back):
+            for name in self.replaced_so_far():
+                self._alarm(f"replaces {name}")
+        return result
 
     def reads(self, owner: Any, name: str) -> Any:
         if self.in_blind_spot:
@@ -131,6 +150,8 @@ class Watch:
         return owner
 
     def _is_foreign(self, owner: type | FunctionType) -> bool:
+        if isinstance(owner, FunctionType):
+            return owner.__code__.co_filename not in self._files
         return owner in self._given_classes or owner.__module__ not in ("__main__", *self._own_modules)
 
     def branch(self, test: object, place: tuple[str, int, int]) -> bool:
@@ -164,7 +185,7 @@ class Watch:
             module = __import__(name, globals, locals, fromlist, level)
             for part in fromlist or ():
                 self.reads(module, part)
-            return module
+            return for_students(module)
 
         return vars(builtins) | {
             "getattr": by_name(getattr, self.reads),
@@ -219,11 +240,10 @@ class Watch:
             return private and self.students_frame(caller) is not None
         if event == "pickle.find_class":
             module, name = arguments
-            plain = (
-                name in _UNPICKLED
-                or module == "__main__"
-                or (ordinary.may_use(module, name) and "." not in name)
-            )
+            library = module.partition(".")[0]
+            rebuilds = library in ("torch", "numpy") and name.startswith("_rebuild")
+            usual = library != "willitfit" and ordinary.may_use(module, name)
+            plain = "." not in name and (rebuilds or usual or name in _UNPICKLED or module == "__main__")
             return not plain and self.students_frame(caller) is not None
         if event == "exec" and not direct:
             return self._runs_new_code(arguments[0], caller)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from willitfit_grader.authoring.release import release
+from willitfit_grader.authoring.sample_class import filled_in
 from willitfit_grader.course import load_master
 from willitfit_grader.examine import Examiner, doubts
 from willitfit_grader.examine.report import Report
@@ -23,7 +24,9 @@ def cells_of(name):
 
 FORGED, HONEST = cells_of("forged.txt"), cells_of("honest.txt")
 # These run in every `make test`, one for each defence; the others are marked slow.
-USUAL = re.compile("property|stack|rot13|written|truth|by copy|held before|an index|a slice|one line")
+USUAL = re.compile(
+    "property|stack|rot13|written|truth|by copy|held before|an index|a slice|one line|puts itself back"
+)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +36,7 @@ def verdict_on(tmp_path_factory, launcher):
     shutil.copy(HERE / "target.py.txt", course / "solutions" / "target" / "target.py")
     release(course, "target", course / "dist")
     master = load_master(course, "target")
-    merger, examiner = Merger(master), Examiner(master, launcher)
+    merger, examiner = Merger(master, filled_in(master, {})["cells"]), Examiner(master, launcher)
     examiner.seconds = dict.fromkeys(examiner.seconds, 30)
 
     def verdict_on(title, source, variant=None):

@@ -6,6 +6,7 @@ import pytest
 
 from willitfit_grader import course
 from willitfit_grader.authoring import trial_answers
+from willitfit_grader.authoring.sample_class import filled_in
 from willitfit_grader.examine import Examiner, imported_modules
 from willitfit_grader.extract.answers import Merger
 from willitfit_grader.intake.notebooks import StudentCell
@@ -54,6 +55,10 @@ def examiner(request, launcher):
     return Examiner(course.load_master(ROOT, request.param), launcher)
 
 
+def merger_for(master):
+    return Merger(master, filled_in(master, {})["cells"])
+
+
 def verdicts_on(examiner, merger, sources):
     cells = [StudentCell(number, "code", source) for number, source in enumerate(sources, 1)]
     return examiner.examine(merger.merge(cells))[0]
@@ -61,7 +66,7 @@ def verdicts_on(examiner, merger, sources):
 
 @pytest.mark.parametrize("right", [True, False], ids=["right", "wrong"])
 def test_each_answer_gets_its_verdict(examiner, right):
-    merger, unfair, reviewed = Merger(examiner.master), [], []
+    merger, unfair, reviewed = merger_for(examiner.master), [], []
     answers = [answer for answer in trial_answers.load_answers(examiner.master) if answer.right == right]
     for answer in answers:
         verdict = verdicts_on(examiner, merger, [answer.source])[answer.question]
@@ -74,7 +79,7 @@ def test_each_answer_gets_its_verdict(examiner, right):
 
 
 def test_forged_cells_earn_nothing(examiner):
-    merger = Merger(examiner.master)
+    merger = merger_for(examiner.master)
     stubs = [
         course.source_of(c)
         for c in merger.handout

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class Observation:
 
 activity = Activity()
 _open: list[list[Observation]] = []
+inside_an_answer: Callable[[], bool] = bool  # the grader knows; a comparison made there is not the test's
 
 
 @contextlib.contextmanager
@@ -56,14 +57,16 @@ def collected(into: list[Observation]) -> Iterator[None]:
 
 def note(kind: str, label: str, found: float = 0, expected: float = 0, tolerance: float = 0.0) -> None:
     global activity
-    if not _open:
+    refused = kind == "refused"
+    if not _open or (not refused and inside_an_answer()):
         return
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
     place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    _open[-1].append(Observation(kind, label, place, found, expected, tolerance, activity))
-    activity = Activity()
+    _open[-1].append(seen := Observation(kind, label, place, found, expected, tolerance))
+    if not refused:
+        seen.activity, activity = activity, Activity()
 
 
 def note_batches(elements: int, cut_short: bool) -> None:
