@@ -16,6 +16,11 @@ from .assertions import (
     assert_runs_out,
     require,
 )
+from .batches import watch_batches, watch_steps
+from .predictions import assert_predicted, on_paper
+from .restrictions import counted, on_gpu_only, without
+from .side_effects import assert_raises, same_mode, still_trainable, unchanged
+from .training import weights_of
 
 __all__ = [
     "CheckFailed",
@@ -29,7 +34,19 @@ __all__ = [
     "assert_fits",
     "assert_held",
     "assert_peak",
+    "assert_predicted",
+    "assert_raises",
     "assert_runs",
     "assert_runs_out",
+    "counted",
+    "on_gpu_only",
+    "on_paper",
     "require",
+    "same_mode",
+    "still_trainable",
+    "unchanged",
+    "watch_batches",
+    "watch_steps",
+    "weights_of",
+    "without",
 ]
