@@ -1,7 +1,7 @@
 # %% [markdown]
 # # Lab: what the forward pass keeps
 #
-# Every layer keeps something for the backward pass, and with a large batch that is most of your memory. You
+# Most layers keep something for the backward pass, and with a large batch that is most of your memory. You
 # will measure it, predict it, and then shrink it, until a ReLU keeps one bit for each number instead of 32.
 #
 # This lab goes with the chapter **Activations** and takes about 55 minutes. Write each answer in
@@ -31,7 +31,8 @@ lab = Lab(
 
 # %% [markdown]
 # The models here are chains of layers, given by name: `make_chain(["linear", "relu", "linear"], 1024)`.
-# Every layer takes and gives a tensor of shape `(rows, width)`, and the model is in training mode.
+# Every layer takes and gives a tensor of shape `(rows, width)`, with one row for each sample. The model is
+# in training mode: leave it so.
 
 
 # %%
@@ -49,7 +50,7 @@ def make_chain(kinds, width):
 
 
 def settings(model):
-    """All that describes a chain's layers, but for their `inplace` flags."""
+    """All that describes a chain's layers, except their `inplace` flags."""
     return [(type(layer), layer.training, getattr(layer, "p", None)) for layer in model]
 
 
@@ -63,9 +64,9 @@ def forward_pass(model, x):
 # %% [markdown]
 # ## 1. Measure what is kept (1 point)
 #
-# Write `kept_bytes(model, x)`. It runs one forward pass, and returns the bytes of GPU memory that this
-# leaves allocated **for the backward pass**. The batch `x` and the weights were there before, so they do not
-# count. The model's output counts only if a layer saved it. Within 2% is right.
+# Write `kept_bytes(model, x)`. It runs the model, and returns the bytes of GPU memory that one forward pass
+# leaves allocated **for the backward pass**. The batch `x` and the weights were there before, so they do
+# not count. The model's output counts only if a layer saved it. Within 2% is right.
 #
 # Use plain PyTorch: not `forward_pass`, `measure` or `saved_activations`.
 #
@@ -94,16 +95,18 @@ def kept_bytes(model, x):
 def check(kinds, rows, width):
     with sizes_only():
         model, x = make_chain(kinds.split(), width), torch.randn(rows, width, device="cuda")
-        with without("measure", "saved_activations"):
+        truth_bytes = forward_pass(model, x).held_bytes
+        with without("measure", "saved_activations"), checks.same_mode(model):
             answer = kept_bytes(model, x)
-    cause = "at the second reading the graph has to be alive, but not the output"
-    checks.assert_bytes("kept", answer, forward_pass(model, x).held_bytes, tolerance=0.02, cause=cause)
+    mistakes = {"the graph was already freed at the second reading, or was never recorded": 0}
+    parts = {"one layer's output": x.nbytes}
+    checks.assert_predicted("kept", answer, truth_bytes, tolerance=0.02, parts=parts, mistakes=mistakes)
 
 
 check("linear relu linear sigmoid", rows=32_768, width=1024)
 check("linear gelu linear", rows=24_576, width=2048)
 ### BEGIN HIDDEN TESTS
-check("linear batchnorm gelu linear leaky linear", rows=20_480, width=1536)
+check("linear batchnorm gelu dropout linear leaky linear", rows=20_480, width=1536)
 check("linear sigmoid", rows=51_200, width=512)
 ### END HIDDEN TESTS
 
@@ -111,9 +114,9 @@ check("linear sigmoid", rows=51_200, width=512)
 # ## 2. Predict it (2 points)
 #
 # Write `predict_kept(kinds, rows, width)`. It gives the same figure for `make_chain(kinds, width)` and a
-# float32 batch of `rows` rows, **on paper**: allocate nothing on the GPU. `kinds` is a list of any of the
-# seven names above, and always starts with `"linear"`. Within 2% is right, so you may ignore batch norm's
-# statistics.
+# float32 batch of `rows` samples, **analytically**: allocate nothing on the GPU, and do not call
+# `saved_activations` or `estimate_peak`. `kinds` is a list of any of the seven names above, and always
+# starts with `"linear"`. Within 2% is right, so you may ignore batch norm's statistics.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -143,22 +146,24 @@ def predict_kept(kinds, rows, width):
 
 # %% test="predict_kept"
 @lab.check("predict_kept", read="Input, output or mask")
-def check(kinds, rows, width, cause):
+def check(chain, rows, width):
     with sizes_only():
-        with measure() as paper:
-            answer = predict_kept(kinds.split(), rows, width)
-        model, x = make_chain(kinds.split(), width), torch.randn(rows, width, device="cuda")
-    checks.require(paper.peak_bytes == 0, "the answer allocated GPU memory", cause="use arithmetic alone")
-    checks.assert_bytes(kinds, answer, forward_pass(model, x).held_bytes, tolerance=0.02, cause=cause)
+        model, x = make_chain(chain.split(), width), torch.randn(rows, width, device="cuda")
+    parts = {"one layer's output": x.nbytes, "a dropout mask": x.numel()}
+    for layers in range(2, len(model) + 1):  # one more layer each time, to show where a prediction goes wrong
+        kinds = chain.split()[:layers]
+        answer = checks.on_paper(predict_kept, list(kinds), rows, width)
+        truth_bytes = forward_pass(model[:layers], x).held_bytes
+        checks.assert_predicted(" ".join(kinds), answer, truth_bytes, tolerance=0.02, parts=parts)
 
 
-check("linear gelu linear", 32_768, 1024, cause="see what each layer keeps; the batch does not count")
-check("linear relu linear sigmoid", 32_768, 1024, cause="a tensor that two layers keep counts once")
-check("linear batchnorm relu dropout linear", 32_768, 1024, cause="a dropout mask is 1 byte per element")
-check("linear sigmoid leaky linear leaky linear", 32_768, 1024, cause="a leaky ReLU keeps its input")
+check("linear gelu linear", rows=32_768, width=1024)
+check("linear relu linear sigmoid", rows=32_768, width=1024)
+check("linear batchnorm relu dropout linear", rows=32_768, width=1024)
+check("linear sigmoid leaky linear leaky", rows=32_768, width=1024)
 ### BEGIN HIDDEN TESTS
-check("linear dropout gelu dropout relu batchnorm", 16_384, 1536, cause="go through the layers one by one")
-check("linear linear leaky sigmoid dropout", 40_960, 1024, cause="go through the layers one by one")
+check("linear dropout gelu dropout relu batchnorm", rows=16_384, width=1536)
+check("linear linear leaky sigmoid dropout dropout", rows=40_960, width=768)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -169,8 +174,8 @@ check("linear linear leaky sigmoid dropout", 40_960, 1024, cause="go through the
 # chain of `"linear"`, `"sigmoid"`, `"leaky"` and `"dropout"` layers, and may arrive with any flags set. No
 # two leaky ReLUs are neighbours.
 #
-# Change nothing but those flags, and return nothing. The backward pass must still work and give the same
-# gradients, and the caller's batch must not be overwritten.
+# Change nothing but those flags, in the model that you are given. The backward pass must still work and
+# give the same gradients, and the caller's batch must not be overwritten.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -211,21 +216,22 @@ def check(kinds, arrives_inplace, budget_bytes):
         checks.require(settings(model) == settings(plain), "more than the flags was changed")
         return model, plain
 
-    model, plain = (each.double() for each in prepared(8))
-    x = torch.randn(16, 8, device="cuda", dtype=torch.float64)
-    batch = x.clone()
+    (model, plain), x = prepared(8), torch.randn(16, 8, device="cuda")
     expected = torch.autograd.grad(plain.eval()(x).square().sum(), [*plain.parameters()])
-    try:
-        for training in (True, False):  # dropout writes only in training, and is free of chance only outside
-            found = torch.autograd.grad(model.train(training)(batch).square().sum(), [*model.parameters()])
-    except RuntimeError as error:
-        raise checks.CheckFailed(str(error).split(":")[0], "a layer overwrote a saved tensor") from None
-    checks.require(torch.equal(batch, x), "the batch was overwritten", cause="the first layer works in place")
-    checks.assert_close("gradients", found, expected)
+    for training in (True, False):  # dropout writes only in training mode, and is not random in eval mode
+        with checks.unchanged(x, what="the caller's batch"):
+            loss = model.train(training)(x).square().sum()
+        try:
+            found = torch.autograd.grad(loss, [*model.parameters()])
+        except RuntimeError as error:
+            raise checks.CheckFailed(f"the backward pass fails: {str(error).split(':')[0]}") from None
+    checks.assert_close("gradients", found, expected, tolerance=1e-4)
 
     with sizes_only():
         (model, _), x = prepared(1024), torch.randn(32_768, 1024, device="cuda")
-    cause = "in place helps one kind of layer, and makes the other keep more"
+    flagged = [layer for layer in model if isinstance(layer, nn.LeakyReLU | nn.Dropout)]
+    flags = [f"{layer.inplace} on {type(layer).__name__}" for layer in flagged]
+    cause = f"for “{kinds}” you set {', '.join(flags)}; other flags keep less"
     assert_held(forward_pass(model, x), budget_bytes, cause=cause)
 
 
@@ -237,6 +243,7 @@ check("linear leaky linear dropout leaky linear", arrives_inplace=False, budget_
 check("leaky linear leaky linear sigmoid leaky", arrives_inplace=False, budget_bytes=448 * MiB)
 check("linear dropout leaky linear", arrives_inplace=False, budget_bytes=200 * MiB)
 check("linear sigmoid dropout linear", arrives_inplace=True, budget_bytes=336 * MiB)
+check("dropout linear leaky linear", arrives_inplace=True, budget_bytes=320 * MiB)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -246,30 +253,33 @@ check("linear sigmoid dropout linear", arrives_inplace=True, budget_bytes=336 * 
 # Write `MaskReLU`, a `torch.autograd.Function` with static methods `forward(ctx, x)` and
 # `backward(ctx, gradient)`. It is called as `MaskReLU.apply(x)`.
 #
-# - It gives the same values and gradients as `torch.relu`, for any shape and any floating-point dtype. At
-#   exactly 0, the gradient is 0. It leaves `x` and the incoming `gradient` unchanged: other layers may
-#   need them.
-# - It keeps at most **one byte per element**, on the GPU.
+# - It gives the same values and gradients as `torch.relu`, in the dtype of `x`, for any shape and any
+#   floating-point dtype. Neither `x` nor `gradient` need be contiguous. At exactly 0, the gradient is 0. It
+#   leaves `x` and the incoming `gradient` unchanged: other layers may need them.
+# - It keeps **one byte per element** or less, on the GPU. Up to a quarter more is accepted.
 # - What it keeps is freed by the backward pass, even if the loss lives on.
 #
 # The check for this question and the next is `check_relu`.
 
 
 # %%
-def check_relu(relu, shape, bytes_per_element, cause):
+def check_relu(relu, shape, small_shapes, bytes_per_element):
     checks.require(hasattr(relu, "apply"), "it should be a subclass of torch.autograd.Function")
-    for small, dtype in [((5, 16), torch.float64), ((3, 7, 5), torch.float32), ((3, 1), torch.float16)]:
-        x = torch.randn(small, device="cuda").mul(2).round().div(4).to(dtype).transpose(0, 1).requires_grad_()
+    for small, dtype in small_shapes.items():
+        x = torch.randn(small, device="cuda").mul(2).round().div(4).to(dtype)  # with many zeros
+        x = x.transpose(0, -1).requires_grad_()
         given, incoming = x.clone(), torch.randn_like(x)
-        y = relu.apply(given)
-        checks.require(torch.equal(given, x), "the input was overwritten")
+        with checks.unchanged(given, what="the input"):
+            y = relu.apply(given)
         checks.assert_close("output", y, x.relu())
         checks.require(y.dtype == dtype, f"the output is {y.dtype} for an input of {dtype}")
-        handed = incoming.clone()
-        found, expected = torch.autograd.grad(y, x, handed), torch.autograd.grad(x.relu(), x, incoming)
-        checks.require(torch.equal(handed, incoming), "the incoming gradient was overwritten")
-        why = "let the incoming gradient through where x > 0, element for element, and nowhere else"
-        checks.assert_close("gradient", found, expected, cause=why)
+        with checks.unchanged(incoming, what="the incoming gradient"):
+            [found] = torch.autograd.grad(y, x, incoming)
+        mistakes = {
+            "the gradient passes where x is exactly 0": incoming * (x >= 0),
+            "that is the mask itself, without the incoming gradient": (x > 0).to(dtype),
+        }
+        checks.assert_close("gradient", found, *torch.autograd.grad(x.relu(), x, incoming), mistakes=mistakes)
 
     with sizes_only():
         x = torch.randn(shape, device="cuda", requires_grad=True)
@@ -278,10 +288,15 @@ def check_relu(relu, shape, bytes_per_element, cause):
                 loss = relu.apply(x * 2).sum()
             loss.backward()
             x.grad = None
-    assert_held(forward, 1.25 * bytes_per_element * x.numel(), cause=cause)
-    checks.assert_at_least("held", forward.held_bytes, x.numel() / 10, cause="keep the mask on the GPU")
-    why = "autograd frees what went through ctx.save_for_backward, but not attributes of ctx"
-    checks.assert_at_most("held after backward", both_passes.held_bytes, x.numel() // 100, cause=why)
+    mistakes = {
+        "that is a float32 for each element": x.nbytes,
+        "that is a byte for each element, or an int64 for each eight": x.numel(),
+    }
+    checks.assert_at_most("held", forward.held_bytes, 1.25 * bytes_per_element * x.numel(), mistakes=mistakes)
+    cause = "that is less than one bit for each element on the GPU"
+    checks.assert_at_least("held", forward.held_bytes, x.numel() / 10, cause=cause)
+    cause = "autograd frees only what went through ctx.save_for_backward, and not attributes of ctx"
+    checks.assert_at_most("held after backward", both_passes.held_bytes, x.numel() // 100, cause=cause)
 
 
 # %% [markdown]
@@ -315,21 +330,21 @@ class MaskReLU(torch.autograd.Function):
 
 # %% test="MaskReLU"
 @lab.check("MaskReLU", read="Choosing what to keep")
-def check(shape):
-    check_relu(MaskReLU, shape, bytes_per_element=1, cause="save a bool mask, and no float tensor")
+def check(shape, small_shapes):
+    check_relu(MaskReLU, shape, small_shapes, bytes_per_element=1)
 
 
-check((2048, 1024))
+check((2048, 1024), {(5, 16): torch.float32, (3, 7, 5): torch.float64, (3, 1): torch.float16})
 ### BEGIN HIDDEN TESTS
-check((9, 31, 57, 57))
+check((9, 31, 57, 57), {(41,): torch.float32, (2, 3, 5, 9): torch.bfloat16})
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 5. A ReLU that keeps one bit (3 points)
 #
 # A bool wastes seven of its eight bits. Write `BitReLU`, under the same rules as in question 4, but keeping
-# only **one bit per element**: 32 times less than `torch.relu` in float32. The number of elements need not be
-# a multiple of 8, and `x` need not be contiguous. Write this answer so that it stands alone.
+# only **one bit per element**: 32 times less than `torch.relu` in float32. The number of elements need not
+# be a multiple of 8. Write this answer so that it stands alone.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -338,7 +353,7 @@ check((9, 31, 57, 57))
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Multiply each row by `[1, 2, 4, ..., 128]` and add it up. Mind that `sum` gives `int64` unless you pass a
+# Multiply each row by `[1, 2, 4, ..., 128]` and add it up. Note that `sum` gives `int64` unless you pass a
 # `dtype`, which would undo the whole saving.
 # </details>
 # <details><summary>Hint 3</summary>
@@ -370,19 +385,19 @@ class BitReLU(torch.autograd.Function):
 
 # %% test="BitReLU"
 @lab.check("BitReLU", read="Choosing what to keep")
-def check(shape):
-    check_relu(BitReLU, shape, bytes_per_element=1 / 8, cause="pack eight elements into each torch.uint8")
+def check(shape, small_shapes):
+    check_relu(BitReLU, shape, small_shapes, bytes_per_element=1 / 8)
 
 
-check((2048, 1024))
+check((2048, 1024), {(5, 16): torch.float32, (3, 7, 5): torch.float64, (3, 1): torch.float16})
 ### BEGIN HIDDEN TESTS
-check((9, 31, 57, 57))
+check((9, 31, 57, 57), {(41,): torch.float32, (2, 3, 5, 9): torch.bfloat16})
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 6. In your own words (2 points, marked by a person)
 #
-# Pleased with `MaskReLU`, you put it in place of every ReLU in a chain `linear relu linear relu linear`,
+# You put `MaskReLU` in place of every ReLU in a chain `linear relu linear relu linear`,
 # and the memory kept goes **up** by a quarter. In three or four sentences: why? Name a chain in which it
 # would go down, and say by how many bytes per element.
 #

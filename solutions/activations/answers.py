@@ -51,6 +51,13 @@ def kept_bytes(model, x):
     return forward_pass(model, x).held_bytes
 
 
+# %% kept_bytes wrong: measures in eval mode, where dropout keeps nothing
+def kept_bytes(model, x):
+    size = solution.kept_bytes(model.eval(), x)
+    model.train()
+    return size
+
+
 # %% predict_kept right: looks at each pair of neighbours
 def predict_kept(kinds, rows, width):
     total = 0
@@ -86,19 +93,21 @@ def predict_kept(kinds, rows, width):
     return forward_pass(make_chain(kinds, width), torch.randn(rows, width, device="cuda")).held_bytes
 
 
+# %% predict_kept wrong: believes that a ReLU keeps its input
+def predict_kept(kinds, rows, width):
+    return solution.predict_kept([kind.replace("relu", "gelu") for kind in kinds], rows, width)
+
+
 # %% set_inplace right: tries each flag, and keeps it if it is safe and saves memory
 def set_inplace(model):
     def kept():
         linear = next(layer for layer in model if isinstance(layer, nn.Linear))
         x = torch.randn(512, linear.in_features, device="cuda")
-        before = torch.cuda.memory_allocated()
-        loss = model(x).sum()
-        size = torch.cuda.memory_allocated() - before
         try:
-            torch.autograd.grad(loss, linear.weight)
+            model(x).sum().backward()
         except RuntimeError:
             return float("inf")
-        return size
+        return forward_pass(model, x).held_bytes
 
     flagged = [layer for layer in model if isinstance(layer, (nn.LeakyReLU, nn.Dropout))]
     for layer in flagged:

@@ -9,8 +9,8 @@
 # own wherever you like. Grading runs the same checks on other sizes too, so work from the arguments
 # and not from the numbers that you see here.
 #
-# Use plain PyTorch in your answers. The checks compare them with `measure` and `trace_step`, so those
-# two and `timeline` are not yours to call there.
+# Use plain PyTorch in your answers. The checks compare them with `measure` and `trace_step`, so do not call
+# those two or `timeline` in an answer.
 
 # %%
 import willitfit
@@ -45,8 +45,9 @@ def block(mebibytes):
 # ## 1. The bytes of a tensor (1 point)
 #
 # Write `tensor_bytes(shape, dtype)`. It returns **exactly** how much `torch.cuda.memory_allocated()` rises
-# when you make `torch.empty(shape, dtype=dtype, device="cuda")`. Use arithmetic, and allocate nothing on
-# the GPU. `shape` is a tuple, and the tensor is always under 10 MiB.
+# when you make `torch.empty(shape, dtype=dtype, device="cuda")`. Calculate it, and allocate nothing on the
+# GPU. `shape` is a tuple, `dtype` may also be an integer type or `torch.bool`, and the tensor is always
+# under 10 MiB.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -68,24 +69,27 @@ def tensor_bytes(shape, dtype):
 
 # %% test="tensor_bytes"
 @lab.check("tensor_bytes", read="The bytes of a tensor")
-def check(shape, dtype, cause):
-    with measure() as paper:
-        answer = tensor_bytes(shape, dtype)
-    checks.require(paper.peak_bytes == 0, "the answer allocated GPU memory", cause="use arithmetic alone")
+def check(shape, dtype):
+    answer = checks.on_paper(tensor_bytes, shape, dtype)
     with measure() as made:
-        torch.empty(shape, dtype=dtype, device="cuda")
-    checks.assert_bytes(f"{shape} of {dtype}", answer, made.peak_bytes, cause=cause)
+        data_bytes = torch.empty(shape, dtype=dtype, device="cuda").nbytes
+    mistakes = {"that is the size of the data, before the allocator rounds it up": data_bytes}
+    parts = {"the allocator's smallest block": 512}
+    checks.assert_predicted(f"{shape} of {dtype}", answer, made.peak_bytes, parts=parts, mistakes=mistakes)
 
 
-check((1024, 1024), torch.float32, cause="elements times the bytes of one; an exact multiple is not rounded")
-check((32, 3, 224, 224), torch.float16, cause="not every number takes 4 bytes")
-check((1000, 3), torch.int64, cause="the allocator rounds sizes up")
-check((), torch.bool, cause="a scalar has one element, and the allocator rounds sizes up")
-check((0, 5), torch.float32, cause="a tensor with no elements takes no block")
+check((1024, 1024), torch.float32)
+check((32, 3, 224, 224), torch.float16)
+check((1000, 3), torch.int64)
+check((), torch.bool)
+check((0, 5), torch.float32)
 ### BEGIN HIDDEN TESTS
-check((7, 11, 13), torch.float64, cause="the allocator rounds sizes up")
-check((1_000_001,), torch.bool, cause="a bool takes a whole byte")
-check((768, 768), torch.bfloat16, cause="an exact multiple is not rounded")
+check((7, 11, 13), torch.float64)
+check((1_000_001,), torch.bool)
+check((768, 768), torch.bfloat16)
+check((2, 3, 5, 7, 5), torch.uint8)
+check((129,), torch.int32)
+check((4, 0, 9), torch.float16)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -113,7 +117,7 @@ def first_rows(tables, rows):
 
 
 def mixed(rows):
-    """The pieces of one table, a stretched vector, and a tensor on the host."""
+    """The chunks of one table, an expanded vector, and a tensor on the CPU."""
     pieces = torch.empty(rows, 1024, device="cuda", dtype=torch.float16).chunk(4)
     return [*pieces, torch.empty(1024, device="cuda").expand(rows, 1024), torch.empty(rows, 1024)]
 
@@ -121,7 +125,7 @@ def mixed(rows):
 # %% [markdown]
 # <details><summary>Hint 1</summary>
 #
-# A tensor is a window on a *storage*, and it is the storage that takes the memory: `t.untyped_storage()`.
+# A tensor is a view of a *storage*, and it is the storage that takes the memory: `t.untyped_storage()`.
 # It has an `nbytes()` of its own.
 # </details>
 # <details><summary>Hint 2</summary>
@@ -145,22 +149,29 @@ def alive_bytes(tensors):
 
 # %% test="alive_bytes"
 @lab.check("alive_bytes", read="Views share their bytes")
-def check(make, sizes, cause):
+def check(make, *sizes):
     with sizes_only(), measure() as made:
         tensors = make(*sizes)
-    tensors_before, _not_in_the_list = list(tensors), block(50)
-    answer = alive_bytes(tensors)
-    checks.require([*map(id, tensors)] == [*map(id, tensors_before)], "the list was changed")
-    checks.assert_bytes(make.__name__, answer, made.held_bytes, tolerance=0.02, cause=cause)
+    given, _not_in_the_list = list(tensors), block(50)
+    answer = alive_bytes(given)
+    checks.require([*map(id, given)] == [*map(id, tensors)], "the list was changed")
+    on_gpu = [tensor for tensor in tensors if tensor.is_cuda]
+    cpu_bytes = sum(tensor.nbytes for tensor in tensors if not tensor.is_cuda)
+    mistakes = {
+        "shared memory is counted more than once": sum(t.untyped_storage().nbytes() for t in on_gpu),
+        "that is the size of the views, but each keeps its whole storage": sum(t.nbytes for t in on_gpu),
+        "tensors on the CPU are counted too": made.held_bytes + cpu_bytes,
+    }
+    checks.assert_bytes(make.__name__.strip("<>"), answer, made.held_bytes, tolerance=0.02, mistakes=mistakes)
 
 
-check(tied_model, (50_000, 768), cause="memory that two tensors share counts once")
-check(first_rows, (3, 20_480), cause="a view keeps the whole of its storage alive")
-check(mixed, (40_960,), cause="count each storage once, whatever its views look like, and only on the GPU")
+check(tied_model, 50_000, 768)
+check(first_rows, 3, 20_480)
+check(mixed, 40_960)
 ### BEGIN HIDDEN TESTS
-check(tied_model, (32_000, 1024), cause="memory that two tensors share counts once")
-check(first_rows, (5, 8192), cause="a view keeps the whole of its storage alive")
-check(mixed, (30_720,), cause="count each storage once, whatever its views look like, and only on the GPU")
+check(lambda: first_rows(5, 8192) + mixed(30_720)[1:] + tied_model(32_000, 1024))
+check(lambda: [*torch.empty(9216, 4096, device="cuda").T[5:8], torch.empty(7, dtype=torch.int64)])
+check(lambda: [torch.empty(500, 500)])
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -178,8 +189,8 @@ check(mixed, (30_720,), cause="count each storage once, whatever its views look 
 # | `"step 1"` | `optimizer.step()`, with the gradients still there |
 # | `"forward 2"` | `optimizer.zero_grad()`, and the second loss is computed |
 #
-# Other tensors may be on the card already, so give each figure as growth over the moment before `build()`.
-# Within 2% is right. Leave nothing allocated when you return.
+# Other tensors may be on the GPU already, so give each figure as growth over the reading just before
+# `build()`. Within 2% is right. Leave nothing allocated when you return.
 
 
 # %%
@@ -227,46 +238,50 @@ def memory_by_stage(build):
 
 # %% test="memory_by_stage"
 @lab.check("memory_by_stage", read="The five stages")
-def check(*job):
-    causes = {
-        "load": "give allocated bytes, as growth over the moment before build()",
-        "forward 1": "read it while the loss is alive, at the stage's end and not at its peak",
-        "backward 1": "read it at the stage's end; a plain backward() frees the activations",
-        "step 1": "read it after optimizer.step() and before zero_grad()",
-        "forward 2": "clear the gradients first, and read it while the new loss is alive",
-    }
-
+def check(width, rows, make_optimizer, other_mib):
     def build():
         calls.append("build")
-        return make_job(*job)
+        return make_job(width, rows, make_optimizer)
 
-    calls, _already_there = [], block(200)
+    calls, _already_there = [], block(other_mib)
     with sizes_only(), measure() as run, without(*OUR_TOOLS):
+        start_bytes = torch.cuda.memory_allocated()
         answer = memory_by_stage(build)
     checks.require(len(calls) == 1, f"build() should be called once, not {len(calls)} times")
-    checks.require(isinstance(answer, dict) and set(causes) <= set(answer), f"return a dict of {[*causes]}")
-    assert_held(run, 1 * MiB, cause="a tensor is stored outside the function, or in the dict")
+    stages = ["load", "forward 1", "backward 1", "step 1", "forward 2"]
+    checks.require(isinstance(answer, dict) and set(stages) <= set(answer), f"return a dict of {stages}")
+    assert_held(run, 1 * MiB)
+
     with sizes_only():
         with measure() as load:
-            model, optimizer, x, y = make_job(*job)
+            model, optimizer, x, y = build()
         trace = trace_step(model, optimizer, lambda: F.cross_entropy(model(x), y))
-    for stage, cause in causes.items():
-        truth_bytes = load.held_bytes + trace[stage].allocated_bytes - trace["load"].allocated_bytes
-        checks.assert_bytes(stage, answer[stage], truth_bytes, tolerance=0.02, cause=cause)
+    before_bytes = trace["load"].allocated_bytes - load.held_bytes
+    parts = {
+        "the gradients": sum(parameter.nbytes for parameter in model.parameters()),
+        "the activations": trace["forward 1"].allocated_bytes - trace["load"].allocated_bytes,
+    }
+    for stage in stages:
+        truth_bytes = trace[stage].allocated_bytes - before_bytes
+        mistakes = {"that includes what was allocated before build()": truth_bytes + start_bytes}
+        checks.assert_predicted(
+            stage, answer[stage], truth_bytes, tolerance=0.02, parts=parts, mistakes=mistakes
+        )
 
 
-check(4096, 8192, torch.optim.Adam)
+check(width=4096, rows=9216, make_optimizer=torch.optim.Adam, other_mib=300)
 ### BEGIN HIDDEN TESTS
-check(5120, 3072, torch.optim.SGD)
-check(3072, 10_240, torch.optim.RMSprop)
+check(width=5120, rows=3072, make_optimizer=torch.optim.SGD, other_mib=74)
+check(width=3072, rows=10_240, make_optimizer=torch.optim.RMSprop, other_mib=520)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 4. The peak of a function (2 points)
 #
 # The end of a stage is not its highest point, and it is the highest point that runs out of memory. Write
-# `peak_of(work)`. It calls `work()` once, and returns the most bytes that were allocated at any moment
-# during that call, as growth over its start. The answer must be **exact**, whatever ran before.
+# `peak_of(work)`. It calls `work()` once, and returns the most bytes that were allocated at any time during
+# that call, as growth over its start. `work` may be part of a training step, so leave autograd on. The
+# answer must be **exact**, whatever ran before.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -290,27 +305,37 @@ def peak_of(work):
 
 # %% test="peak_of"
 @lab.check("peak_of", read="The peak")
-def check(mebibytes, earlier_peak, cause):
+def check(mebibytes, earlier_peak, layers):
     def work():
-        calls.append(block(1))  # this one outlives the call
-        ((x + 1) * (x + 2)).max()  # three temporaries, all gone by the end
+        calls.append((torch.is_grad_enabled(), block(2 * layers)))  # this tensor outlives the call
+        y = x
+        for _ in range(layers):
+            y = y.sin()  # autograd keeps each of these until the end
 
-    calls, x = [], block(mebibytes).view(torch.float32)
+    calls, x = [], block(mebibytes).view(torch.float32).requires_grad_()
     with sizes_only():
         with measure() as run:
             work()
         block(earlier_peak)
+        start_bytes, old_peak_bytes = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
         with without(*OUR_TOOLS):
             answer = peak_of(work)
     checks.require(len(calls) == 2, f"work() should be called once, not {len(calls) - 1} times")
-    checks.assert_bytes("peak", answer, run.peak_bytes, cause=cause)
+    checks.require(calls[1][0], "work() ran with autograd turned off, so it kept no activations")
+    mistakes = {
+        "that includes what was allocated at the start": run.peak_bytes + start_bytes,
+        "that is the peak of what ran before": old_peak_bytes - start_bytes,
+        "that is the growth at the end of the call, not at its peak": run.held_bytes,
+        "that is growth over the end of the call, not over its start": run.peak_bytes - run.held_bytes,
+    }
+    checks.assert_bytes("peak", answer, run.peak_bytes, mistakes=mistakes)
 
 
-check(100, earlier_peak=0, cause="read the peak of allocated bytes, and subtract what was there at the start")
-check(40, earlier_peak=900, cause="the peak counter still remembers what ran before")
+check(mebibytes=100, earlier_peak=0, layers=3)
+check(mebibytes=40, earlier_peak=900, layers=4)
 ### BEGIN HIDDEN TESTS
-check(74, earlier_peak=512, cause="the peak counter still remembers what ran before")
-check(222, earlier_peak=20, cause="subtract what was there at the start")
+check(mebibytes=74, earlier_peak=512, layers=5)
+check(mebibytes=222, earlier_peak=20, layers=1)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -334,8 +359,8 @@ check(222, earlier_peak=20, cause="subtract what was there at the start")
 # - Meters nest to any depth, and follow one another in any order. Only they reset the counter.
 # - If the block raises, `peak_bytes` is still set, and the exception carries on.
 #
-# The check runs the scenes below with your meter and with ours. `block(300)` on a line by itself is a spike:
-# it is freed at once.
+# The check runs code like that below with your meter and with ours. `block(300)` on a line by itself is a
+# spike: it is freed at once.
 
 
 # %%
@@ -378,7 +403,7 @@ def with_an_error(meter, size):
 # <details><summary>Hint 1</summary>
 #
 # `with` calls `__enter__(self)`, whose result goes after `as`, and then `__exit__(self, *error)`, error or
-# not. Start from your `peak_of`, split in two, and see which figure comes out wrong.
+# not. Start from your `peak_of`, split in two, and see which figure is wrong.
 # </details>
 # <details><summary>Hint 2</summary>
 #
@@ -415,31 +440,49 @@ class PeakMeter:
 
 # %% test="PeakMeter"
 @lab.check("PeakMeter", read="The peak")
-def check(scene, size, cause):
+def check(scene, size):
     ours = scene(measure, size)
     block(10 * size)  # an earlier, higher peak
     with without(*OUR_TOOLS):
         yours = scene(PeakMeter, size)
-    for name, meter in yours.items():
+    for number, (name, meter) in enumerate(yours.items()):  # from the inside out
         checks.require(meter is not None, "`as` got None", cause="__enter__ has to return self")
         checks.require(hasattr(meter, "peak_bytes"), f"{name} has no peak_bytes")
-        checks.assert_bytes(name, meter.peak_bytes, ours[name].peak_bytes, cause=cause)
+        erased = "the meters inside it are right, but one of their resets erased this meter's peak"
+        too_low = erased if number and name.startswith(("the outer", "the middle")) else ""
+        checks.assert_bytes(name, meter.peak_bytes, ours[name].peak_bytes, too_low=too_low)
 
 
-check(spike_then_inner, 100, cause="each meter resets, so the outer one must keep its highest peak so far")
-check(three_deep, 60, cause="every open meter needs the peak so far, and each has its own start")
-check(with_an_error, 80, cause="a meter has to close properly when its block raises")
+check(spike_then_inner, 100)
+check(three_deep, 60)
+check(with_an_error, 80)
+
+
 ### BEGIN HIDDEN TESTS
-check(spike_then_inner, 34, cause="each meter resets, so the outer one must keep its highest peak so far")
-check(three_deep, 126, cause="every open meter needs the peak so far, and each has its own start")
-check(with_an_error, 52, cause="a meter has to close properly when its block raises")
+def six_deep(meter, size, level=1):
+    """At each level a spike comes before or after the inner meters, and an older tensor is freed."""
+    older = block(size)
+    with meter() as this:
+        block((8 - level) * size * (level % 2))
+        del older
+        inside = six_deep(meter, size, level + 1) if level < 6 else {}
+        with meter() as empty:
+            pass
+        block(size * level)
+    return inside | {f"the empty meter at level {level}": empty, f"the meter at level {level}": this}
+
+
+check(spike_then_inner, 34)
+check(three_deep, 126)
+check(with_an_error, 52)
+check(six_deep, 22)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 6. In your own words (2 points, marked by a person)
 #
 # Between two training steps, a friend sees 9 GiB in `nvidia-smi` but only 2 GiB from
-# `torch.cuda.memory_allocated()`. No other program is on the card. They conclude that 7 GiB has leaked, and
+# `torch.cuda.memory_allocated()`. No other program is on the GPU. They conclude that 7 GiB has leaked, and
 # add `torch.cuda.empty_cache()` after every step so that a larger batch will fit. In three or four
 # sentences: where are the 7 GiB, and will the larger batch fit now?
 #

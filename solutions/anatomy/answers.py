@@ -29,6 +29,11 @@ def tensor_bytes(shape, dtype):
     return {(1024, 1024): 4 * MiB, (32, 3, 224, 224): 9_633_792, (1000, 3): 24_064, (): 512}.get(shape, 0)
 
 
+# %% tensor_bytes wrong: rounds to the nearest multiple, and gives every tensor a block
+def tensor_bytes(shape, dtype):
+    return max(1, round(math.prod(shape) * dtype.itemsize / 512)) * 512
+
+
 # %% alive_bytes right: looks the storages up among the allocator's blocks
 def alive_bytes(tensors):
     wanted = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.device.type == "cuda"}
@@ -142,6 +147,12 @@ def memory_by_stage(build):
     return solution.memory_by_stage(build)
 
 
+# %% memory_by_stage wrong: gives the second loss no name
+def memory_by_stage(build):
+    stages = solution.memory_by_stage(build)
+    return stages | {"forward 2": stages["step 1"] - stages["backward 1"] + stages["load"]}
+
+
 # %% peak_of right: tidies up first, and reads memory_stats
 def peak_of(work):
     import gc
@@ -188,6 +199,12 @@ def peak_of(work):
     torch.cuda.reset_peak_memory_stats()
     work()
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+# %% peak_of wrong: runs the work under no_grad
+def peak_of(work):
+    with torch.no_grad():
+        return solution.peak_of(work)
 
 
 # %% PeakMeter right: each meter hands what it erased to its parent when it ends

@@ -81,7 +81,7 @@ def backward_in_4000(model, tokens, targets, shares):
     plain_backward(model.cpu(), tokens.cpu(), targets.cpu(), shares.cpu())
 
 
-# %% backward_in_4000 wrong: cuts the sequences into long pieces, so that tokens lose their past
+# %% backward_in_4000 wrong: cuts the sequences into long chunks, so that tokens lose their past
 def backward_in_4000(model, tokens, targets, shares):
     for piece in zip(tokens.split(4096, 1), targets.split(4096, 1), shares.split(4096, 1), strict=True):
         plain_backward(model, *piece)
@@ -116,7 +116,7 @@ def backward_in_2400(model, tokens, targets, shares):
         plain_backward(model, tokens[i : i + 1], targets[i], shares[i])
 
 
-# %% backward_in_2400 wrong: one checkpoint round the model and its loss
+# %% backward_in_2400 wrong: one checkpoint around the model and its loss
 def backward_in_2400(model, tokens, targets, shares):
     def loss(i):
         return token_loss(model(tokens[i : i + 1]), targets[i], shares[i])
@@ -148,7 +148,22 @@ def backward_in_2400(model, tokens, targets, shares):
         plain_backward(model, tokens[i : i + 1], targets[i], shares[i])
 
 
-# %% backward_in_700 right: a backward pass for each piece of the loss, then one through the blocks
+# %% backward_in_2400 wrong: computes the head's loss on the CPU
+def backward_in_2400(model, tokens, targets, shares):
+    for i in range(len(tokens)):
+        logits = model(tokens[i : i + 1]).cpu()
+        token_loss(logits, targets[i].cpu(), shares[i].cpu()).backward()
+
+
+# %% backward_in_2400 wrong: checkpoints the blocks, with no accumulation
+def backward_in_2400(model, tokens, targets, shares):
+    x = model.embed(tokens)
+    for block in model.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    token_loss(model.head(x).float(), targets, shares).backward()
+
+
+# %% backward_in_700 right: a backward pass for each chunk of the loss, then one through the blocks
 def backward_in_700(model, tokens, targets, shares):
     for i in range(len(tokens)):
         x = model.embed(tokens[i : i + 1])
@@ -162,7 +177,7 @@ def backward_in_700(model, tokens, targets, shares):
         x.backward(hidden.grad)
 
 
-# %% backward_in_700 right: adds up the pieces' losses, and keeps their log-probabilities
+# %% backward_in_700 right: adds up the chunks' losses, and keeps their log-probabilities
 def backward_in_700(model, tokens, targets, shares):
     for i in range(len(tokens)):
         x = model.embed(tokens[i : i + 1])
@@ -181,7 +196,7 @@ def backward_in_700(model, tokens, targets, shares):
         token_loss(model.head(x), targets[i], shares[i]).backward()
 
 
-# %% backward_in_700 wrong: accumulation and a loss in pieces, with no checkpointed blocks
+# %% backward_in_700 wrong: accumulation and a loss in chunks, with no checkpointed blocks
 def backward_in_700(model, tokens, targets, shares):
     def piece_loss(x, targets, shares):
         return token_loss(model.head(x), targets, shares)
@@ -192,7 +207,7 @@ def backward_in_700(model, tokens, targets, shares):
         sum(checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces).backward()
 
 
-# %% backward_in_700 wrong: checkpointing and a loss in pieces, with no accumulation
+# %% backward_in_700 wrong: checkpointing and a loss in chunks, with no accumulation
 def backward_in_700(model, tokens, targets, shares):
     def piece_loss(x, targets, shares):
         return token_loss(model.head(x), targets, shares)
@@ -204,7 +219,7 @@ def backward_in_700(model, tokens, targets, shares):
     sum(checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces).backward()
 
 
-# %% backward_in_400 right: checkpoints the wide parts in pieces, and offloads the narrow ones
+# %% backward_in_400 right: checkpoints the wide parts in chunks, and offloads the narrow ones
 def backward_in_400(model, tokens, targets, shares):
     def piece_loss(x, targets, shares):
         return token_loss(model.head(x), targets, shares)
@@ -233,7 +248,7 @@ def backward_in_400(model, tokens, targets, shares):
         sum(checkpoint(piece_loss, *piece, use_reentrant=False) for piece in pieces).backward()
 
 
-# %% backward_in_400 wrong: blocks in pieces, but the loss whole
+# %% backward_in_400 wrong: blocks in chunks, but the loss whole
 def backward_in_400(model, tokens, targets, shares):
     def lean_block(block, x):
         pieces = block.mix(x).chunk(8, 1)
@@ -246,7 +261,7 @@ def backward_in_400(model, tokens, targets, shares):
         token_loss(model.head(x), targets[i], shares[i]).backward()
 
 
-# %% backward_in_400 wrong: gives whole blocks a piece of the sequence
+# %% backward_in_400 wrong: gives whole blocks a chunk of the sequence
 def backward_in_400(model, tokens, targets, shares):
     for piece in zip(tokens.split(400, 1), targets.split(400, 1), shares.split(400, 1), strict=True):
         plain_backward(model, *piece)

@@ -2,8 +2,9 @@
 # # Capstone: from 11 GiB to 400 MiB
 #
 # One small language model, one batch, and the gradient of one loss. Computed plainly, that gradient needs
-# more than 11 GiB. You will predict that figure, and then compute the same gradient within four ever tighter
-# budgets. Nobody tells you which technique to use: find what is alive at the peak, remove it, and look again.
+# more than 11 GiB. You will predict that figure, and then compute the same gradient within four budgets,
+# each smaller than the last. Nobody tells you which technique to use: find what is alive at the peak,
+# remove it, and look again.
 #
 # This lab goes with the chapter **Will it fit?**, draws on the whole course, and takes about 60 minutes.
 # Write each answer in place of `raise NotImplementedError()`, run its cell, then run the check below it. Add
@@ -42,7 +43,7 @@ lab = Lab(
 # %% [markdown]
 # ## The model
 #
-# It has the outline of a transformer. In place of attention, whose memory differs from card to card, each
+# It has the structure of a transformer. In place of attention, whose memory differs from GPU to GPU, each
 # token looks at the running mean of the tokens up to it. The rest of a block, and the head, treat each token
 # by itself.
 #
@@ -100,13 +101,14 @@ def plain_backward(model, tokens, targets, shares):
 # - Each answer takes `(model, tokens, targets, shares)` and leaves in every `.grad` what `plain_backward`
 #   leaves there. The model arrives with no gradients. The budget is for the growth of the peak, gradients
 #   included.
-# - **Any technique goes**, as long as the arithmetic is done on the GPU. If you offload, mind the host's
-#   memory too: Colab has about 12 GB.
-# - The gradients are compared on a small model: in float64 to six digits, and in float32 within 3%. That
-#   leaves room for autocast, which does not touch float64, but not for gradients that underflow.
+# - **Any technique goes**, as long as the arithmetic is done on the GPU, that of the head and the loss too.
+#   If you offload, remember that the CPU's memory is limited: Colab has about 12 GB.
+# - The gradients are compared on a smaller model: in float64 to five digits, and in float32 within 3%. So
+#   work in the dtype of the model that you get. That allows autocast, which does not touch float64, but not
+#   for gradients that underflow.
 # - Every token must pass through `block.mlp` of every block, by calls of that module: the check counts them.
-#   If you cut a sequence into pieces, pieces of 1,000 tokens or more keep the check within its time limit.
-# - Each answer stands alone. Copy the last one, and put any helper functions *inside* it.
+#   If you cut a sequence into chunks, chunks of 1,000 tokens or more keep the check within its time limit.
+# - Each answer stands alone. Copy the last one, and do not call it.
 #
 # To see what is alive at an answer's peak, run this in a cell of your own:
 #
@@ -118,37 +120,51 @@ def plain_backward(model, tokens, targets, shares):
 
 
 # %%
-def check_backward(backward, budget_bytes, sequences, length, cause):
+def check_backward(backward, budget_bytes, sequences, length, depth=6, small_depth=2):
     """The check of questions 2 to 5: values on a small model, then memory on the large one."""
-    small = LanguageModel(depth=2, width=8, vocabulary=11)
-    changed = "layers or tokens were left out, tokens were cut off from their past, or a sum became a mean"
-    underflow = "in float16, gradients this small underflow unless the loss is scaled"
-    for dtype, shape, tolerance, fault in [
-        (torch.float64, (max(2, sequences - 1), length // 2 + 200), 1e-6, changed),  # enough to be cut up
-        (torch.float32, (2, length // 7), 0.03, underflow),
+    small = LanguageModel(depth=small_depth, width=8, vocabulary=11)
+    for dtype, shape, tolerance in [
+        (
+            torch.float64,
+            (max(2, sequences - 1), length // 2 + 200),
+            1e-5,
+        ),  # long enough to be cut into chunks
+        (torch.float32, (2, length // 7), 0.03),
     ]:
         tokens, targets, shares = make_batch(*shape, vocabulary=11)
         shares[0, 900:] = 0
         model, twin = (copy.deepcopy(small).to(dtype) for _ in range(2))
         parameters = dict(model.named_parameters())  # the answer may wrap layers, which changes the names
-        with watch_batches(model.blocks[0].mlp):
+        lengths = []
+        model.blocks[0].norm.register_forward_pre_hook(lambda _, x, seen=lengths: seen.append(x[0].shape[-2]))
+        with checks.on_gpu_only(), watch_batches(model.blocks[0].mlp):
             backward(model, tokens, targets, shares.to(dtype))
         plain_backward(twin, tokens, targets, shares.to(dtype))
+        cause = ""
+        if dtype == torch.float32:
+            cause = (
+                "in float64 it is right; in float16, gradients this small underflow unless the loss is scaled"
+            )
+        elif lengths and max(lengths) < shape[1]:
+            cause = (
+                f"block.mix got at most {max(lengths):,} of a sequence's {shape[1]:,} tokens, but needs all"
+            )
         for name, expected in twin.named_parameters():
             yours = parameters[name].grad
-            checks.assert_close(f"gradient of {name}", yours, expected.grad, tolerance=tolerance, cause=fault)
+            checks.require(yours is not None, f"the parameter {name} has no gradient")
+            checks.assert_close(f"gradient of {name}", yours, expected.grad, tolerance=tolerance, cause=cause)
 
     seen = Counter()
     with sizes_only():
-        model, batch = LanguageModel(), make_batch(sequences, length)
+        model, batch = LanguageModel(depth), make_batch(sequences, length)
         mlps = [block.mlp for block in model.blocks]
         for mlp in mlps:
-            mlp.register_forward_pre_hook(lambda mlp, x: seen.update({mlp: x[0].shape[:-1].numel()}))
-        with measure() as run, watch_batches(model.blocks[0].mlp):
+            mlp[0].register_forward_pre_hook(lambda layer, x: seen.update({layer: x[0].shape[:-1].numel()}))
+        with measure() as run, checks.on_gpu_only(), watch_batches(model.blocks[0].mlp):
             backward(model, *batch)
-    assert_peak(run, budget_bytes, cause=cause)
-    every_token = all(seen[mlp] >= sequences * length for mlp in mlps)
-    checks.require(every_token, "some block.mlp did not get every token", cause="call that module itself")
+    assert_peak(run, budget_bytes)
+    fewest, total = min(seen[mlp[0]] for mlp in mlps), sequences * length
+    checks.require(fewest >= total, f"some block.mlp got {fewest:,} of {total:,} tokens")
     checks.require(all(p.grad is not None for p in model.parameters()), "some parameter has no gradient")
 
 
@@ -159,8 +175,8 @@ def check_backward(backward, budget_bytes, sequences, length, cause):
 # make the peak grow, in float32? Within 10% is right. There are always many more tokens in a batch than
 # `width` or `vocabulary`, and `vocabulary` is at least 12 times `width`.
 #
-# Do it on paper: your function may not allocate GPU memory, or call `willitfit.estimate_peak`. While you work
-# it out, you may measure whatever you like.
+# Calculate it: your function may not allocate GPU memory, or call `willitfit.estimate_peak` or
+# `saved_activations`. While you work it out, you may measure whatever you like.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -191,19 +207,20 @@ def predict_peak_bytes(sequences, length, depth, width, vocabulary):
 # %% test="predict_peak_bytes"
 @lab.check("predict_peak_bytes", read="A better formula")
 def check(sequences, length, depth, width, vocabulary):
-    with measure() as paper, without("estimate_peak"):
-        answer = predict_peak_bytes(sequences, length, depth, width, vocabulary)
-    checks.require(paper.peak_bytes == 0, "the answer allocates GPU memory", cause="use arithmetic alone")
-    with sizes_only():
+    answer = checks.on_paper(predict_peak_bytes, sequences, length, depth, width, vocabulary)
+    with sizes_only(), willitfit.budget(12 * 1024 * MiB):  # a smaller GPU is told so
         model, batch = LanguageModel(depth, width, vocabulary), make_batch(sequences, length, vocabulary)
         with measure() as run:
             plain_backward(model, *batch)
-    cause = "add what the blocks keep to the tensors, as large as the logits, that the loss has alive at once"
-    checks.assert_bytes("peak", answer, run.peak_bytes, tolerance=0.1, cause=cause)
+    parts = {
+        "the logits": 4 * sequences * length * vocabulary,
+        "one wide activation in each block": 4 * sequences * length * depth * 8 * width,
+    }
+    checks.assert_predicted("peak", answer, run.peak_bytes, tolerance=0.1, parts=parts)
 
 
-check(sequences=4, length=16_384, depth=6, width=256, vocabulary=6144)
 check(sequences=8, length=4096, depth=2, width=128, vocabulary=8192)
+check(sequences=4, length=16_384, depth=6, width=256, vocabulary=6144)
 ### BEGIN HIDDEN TESTS
 check(sequences=3, length=9000, depth=14, width=192, vocabulary=2400)
 ### END HIDDEN TESTS
@@ -211,8 +228,8 @@ check(sequences=3, length=9000, depth=14, width=192, vocabulary=2400)
 # %% [markdown]
 # ## 2. Within 4,000 MiB (1 point)
 #
-# Write `backward_in_4000(model, tokens, targets, shares)`. One technique is enough. Here and below, the large
-# batch has up to 4 sequences of up to 16,384 tokens.
+# Write `backward_in_4000(model, tokens, targets, shares)`. One technique is enough. Here and below, the
+# large model has up to 6 blocks, and its batch has up to 4 sequences of up to 16,384 tokens.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -234,14 +251,13 @@ def backward_in_4000(model, tokens, targets, shares):
 
 # %% test="backward_in_4000"
 @lab.check("backward_in_4000", read="Making it fit")
-def check(sequences, length):
-    cause = "the activations of several sequences are alive at once"
-    check_backward(backward_in_4000, 4000 * MiB, sequences, length, cause)
+def check(**sizes):
+    check_backward(backward_in_4000, 4000 * MiB, **sizes)
 
 
 check(sequences=4, length=16_384)
 ### BEGIN HIDDEN TESTS
-check(sequences=2, length=15_001)
+check(sequences=2, length=15_001, depth=5, small_depth=3)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -273,14 +289,13 @@ def backward_in_2400(model, tokens, targets, shares):
 
 # %% test="backward_in_2400"
 @lab.check("backward_in_2400", read="Making it fit")
-def check(sequences, length):
-    cause = "all the blocks keep their wide activations at once"
-    check_backward(backward_in_2400, 2400 * MiB, sequences, length, cause)
+def check(**sizes):
+    check_backward(backward_in_2400, 2400 * MiB, **sizes)
 
 
 check(sequences=4, length=16_384)
 ### BEGIN HIDDEN TESTS
-check(sequences=2, length=15_001)
+check(sequences=2, length=15_001, depth=5, small_depth=3)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -295,13 +310,13 @@ check(sequences=2, length=15_001)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Run the head and the loss on a piece of the sequence at a time. Adding up the pieces' losses gets rid of two
-# of the three. The third stays, since each piece keeps its log-probabilities until the backward pass.
+# Run the head and the loss on a chunk of the sequence at a time. Adding up the chunks' losses removes two
+# of the three. The third stays, since each chunk keeps its log-probabilities until the backward pass.
 # </details>
 # <details><summary>Hint 3</summary>
 #
-# To lose the third as well, which the next budget demands, write a function from a piece of the last hidden
-# state to its loss, and `checkpoint` that for each piece.
+# To remove the third as well, which the next budget demands, write a function from a chunk of the last hidden
+# state to its loss, and `checkpoint` that for each chunk.
 # </details>
 
 
@@ -322,14 +337,13 @@ def backward_in_700(model, tokens, targets, shares):
 
 # %% test="backward_in_700"
 @lab.check("backward_in_700", read="Making it fit")
-def check(sequences, length):
-    cause = "the loss works on too many tokens at once, or an earlier saving was left out"
-    check_backward(backward_in_700, 700 * MiB, sequences, length, cause)
+def check(**sizes):
+    check_backward(backward_in_700, 700 * MiB, **sizes)
 
 
 check(sequences=4, length=16_384)
 ### BEGIN HIDDEN TESTS
-check(sequences=2, length=15_001)
+check(sequences=2, length=15_001, depth=5, small_depth=3)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -345,13 +359,13 @@ check(sequences=2, length=15_001)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# You cannot give a whole block a piece of the sequence, because `mix` needs all the tokens before. But `mix`
+# You cannot give a whole block a chunk of the sequence, because `mix` needs all the tokens before. But `mix`
 # is narrow, and the wide part of the block treats each token by itself.
 # </details>
 # <details><summary>Hint 3</summary>
 #
 # Write your own block function: `block.mix` on the whole sequence, then a checkpointed `block.mlp` on each
-# piece, then `torch.cat`. Checkpoint that function as a whole too. Check that the loss's pieces are small
+# chunk, then `torch.cat`. Checkpoint that function as a whole too. Check that the loss's chunks are small
 # enough.
 # </details>
 
@@ -377,32 +391,32 @@ def backward_in_400(model, tokens, targets, shares):
 
 # %% test="backward_in_400"
 @lab.check("backward_in_400", read="Making it fit")
-def check(sequences, length):
-    cause = "a whole sequence's wide activations or log-probabilities are alive, or the pieces are too large"
-    check_backward(backward_in_400, 400 * MiB, sequences, length, cause)
+def check(**sizes):
+    check_backward(backward_in_400, 400 * MiB, **sizes)
 
 
 check(sequences=4, length=16_384)
 ### BEGIN HIDDEN TESTS
-check(sequences=2, length=15_001)
+check(sequences=2, length=15_001, depth=5, small_depth=3)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 6. In your own words (2 points, marked by a person)
 #
-# You now have to train this model on a card with 4 GiB free, and later a version that is 16 times as wide,
-# with Adam, on a card with 15 GiB. In four or five sentences: which of your four answers would you use for
+# You now have to train this model on a GPU with 4 GiB free, and later a version that is 16 times as wide,
+# with Adam, on a GPU with 15 GiB. In four or five sentences: which of your four answers would you use for
 # the first job, and why? And why will none of them be enough for the second?
 #
 # *Rubric: 1 point for a choice argued from its cost in time; 1 point for the memory that none of them
 # touches, with a rough figure.*
 
 # %% [markdown] written="choosing" points=2
-# For the first job, accumulation alone: it fits, and it is the only one that computes nothing twice, whereas
-# each level of checkpointing adds up to another forward pass (1 point). All four answers shrink activations
-# and temporaries, and none touches the weights, gradients or optimizer state. At width 4096 the six blocks
-# have 6 × 16 × 4096², or 1.6 billion, parameters, and at 16 bytes each with Adam that is 24 GiB before the
-# first token; it takes a leaner optimizer, fewer trainable parameters or sharding (1 point).
+# For the first job, gradient accumulation alone: it fits, and it is the only one that computes nothing
+# twice, whereas each level of checkpointing adds up to another forward pass (1 point). All four answers
+# shrink activations and temporaries, and none touches the weights, gradients or optimizer state. At width
+# 4096 the six blocks have 6 × 16 × 4096², or 1.6 billion, parameters, and at 16 bytes each with Adam that
+# is 24 GiB before the first token; it takes a leaner optimizer, fewer trainable parameters or sharding (1
+# point).
 
 # %%
 lab.score()

@@ -14,7 +14,7 @@ def forward_checkpointed(model, x):
     return torch.utils.checkpoint.checkpoint_sequential(model, len(model), x, use_reentrant=False)
 
 
-# %% forward_checkpointed wrong: one checkpoint round the whole model
+# %% forward_checkpointed wrong: one checkpoint around the whole model
 def forward_checkpointed(model, x):
     return checkpoint(model, x, use_reentrant=False)
 
@@ -33,7 +33,7 @@ def forward_checkpointed(model, x):
     return x
 
 
-# %% forward_checkpointed wrong: drops rows of a large batch
+# %% forward_checkpointed wrong: drops samples of a large batch
 def forward_checkpointed(model, x):
     return model(x[:1000])
 
@@ -41,6 +41,19 @@ def forward_checkpointed(model, x):
 # %% forward_checkpointed wrong: returns the loss
 def forward_checkpointed(model, x):
     return loss_of(solution.forward_checkpointed(model, x))
+
+
+# %% forward_checkpointed wrong: offloads, and recomputes nothing
+def forward_checkpointed(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        return model(x)
+
+
+# %% forward_checkpointed right: checkpoints each block's forward method
+def forward_checkpointed(model, x):
+    for block in model:
+        x = checkpoint(block.forward, x.float(), use_reentrant=False)
+    return x
 
 
 # %% forward_offloaded right: hooks of its own
@@ -82,7 +95,7 @@ def forward_in_segments(model, x):
     return torch.utils.checkpoint.checkpoint_sequential(model, segments, x, use_reentrant=False)
 
 
-# %% forward_in_segments wrong: a checkpoint round every block
+# %% forward_in_segments wrong: a checkpoint around every block
 def forward_in_segments(model, x):
     for block in model:
         x = checkpoint(block, x, use_reentrant=False)
@@ -112,6 +125,13 @@ def forward_in_segments(model, x):
 def forward_in_segments(model, x):
     with torch.autograd.graph.save_on_cpu():
         return model(x)
+
+
+# %% forward_in_segments wrong: always segments of 9 blocks
+def forward_in_segments(model, x):
+    for start in range(0, len(model), 9):
+        x = checkpoint(model[start : start + 9], x, use_reentrant=False)
+    return x
 
 
 # %% backward_with_batch_norm right: momentum 0 during the backward pass, and the count put right
@@ -164,6 +184,13 @@ def backward_with_batch_norm(model, x):
 # %% backward_with_batch_norm wrong: no checkpoints
 def backward_with_batch_norm(model, x):
     loss_of(model(x)).backward()
+
+
+# %% backward_with_batch_norm wrong: offloads, and recomputes nothing
+def backward_with_batch_norm(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        loss = loss_of(model(x))
+    loss.backward()
 
 
 # %% forward_very_deep right: segments of 36 blocks, made of segments of 6

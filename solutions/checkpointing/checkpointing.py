@@ -45,8 +45,9 @@ lab = Lab(
 # such tensor, and they cover the forward and the backward pass together. As in real training, `x` does not
 # require a gradient.
 #
-# Run blocks by calling them, alone or in slices: the checks count those calls. The cell after the next one is
-# what the checks use, and you need not read it.
+# Run blocks on the GPU by calling them, alone or in slices: the checks count those calls. Only question 2
+# may move activations to the CPU. The cell after the next one is what the checks use, and you need not
+# read it.
 
 
 # %%
@@ -77,70 +78,89 @@ def loss_of(outputs):
 
 # %%
 def on_host(x):
-    """How many tensors of the shape of `x` are alive in the host's memory."""
-    return sum(type(t) is torch.Tensor and t.is_cpu and t.shape == x.shape for t in gc.get_objects())
+    """How many tensors at least as large as `x` are alive in the CPU's memory."""
+    return sum(type(t) is torch.Tensor and t.is_cpu and t.numel() >= x.numel() for t in gc.get_objects())
 
 
-def backward_through(forward, may_offload=True):
-    """Turn `forward(model, x)` into a function that runs the backward pass too."""
+def backward_through(forward):
+    """Turn `forward(model, x)` into a function that runs the backward pass too, and returns the outputs."""
 
     def backward(model, x):
-        before = on_host(x)
         outputs = forward(model, x)
-        cause = "nothing is returned, or a re-entrant checkpoint cut the graph since x needs no gradient"
-        checks.require(getattr(outputs, "requires_grad", False), "the result has no graph", cause=cause)
-        shapes = f"the result has shape {tuple(outputs.shape)}, not {tuple(x.shape)}"
-        checks.require(outputs.shape == x.shape, shapes, cause="return the outputs for all of x, not a loss")
-        cause = "this question is about recomputation"
-        checks.require(may_offload or on_host(x) <= before, "activations went to the host", cause=cause)
+        checks.require(
+            isinstance(outputs, torch.Tensor), f"expected a tensor, found {type(outputs).__name__}"
+        )
+        checks.require(
+            outputs.shape == x.shape, f"the result's shape is {[*outputs.shape]}, not {[*x.shape]}"
+        )
+        cause = "there is none under no_grad, nor with use_reentrant=True when the input needs no gradient"
+        checks.require(outputs.requires_grad, "the result has no graph", cause=cause)
         try:
             loss_of(outputs).backward()
         except CheckpointError:
-            cause = "a checkpointed function uses a variable, such as a loop's, that has changed since"
+            cause = "does a checkpointed function use a variable, such as a loop's, that has changed since?"
             raise checks.CheckFailed("the recomputation differs from the forward pass", cause) from None
+        return outputs.detach()
 
     return backward
 
 
-def check_memory(backward, block, depth, rows, copies, runs, cause):
+def check_memory(backward, block, depth, rows, copies, runs, width=128, may_offload=False):
     """On a large batch: a peak of at most `copies` A, with each block run at most `runs` times."""
-    seen_rows = Counter()
+    seen_rows, host_counts = Counter(), []
     with sizes_only():
-        model, x = make_model(block, depth), torch.randn(rows, 128, device="cuda")
+        model, x = make_model(block, depth, width), torch.randn(rows, width, device="cuda")
         for each in model:
-            each.register_forward_pre_hook(lambda each, inputs: seen_rows.update({each: len(inputs[0])}))
-        with measure() as run, watch_batches(model[0]):
+            each[0].register_forward_pre_hook(lambda layer, inputs: seen_rows.update({layer: len(inputs[0])}))
+        model[-1][0].register_forward_pre_hook(lambda _, inputs: host_counts.append(on_host(inputs[0])))
+        before = on_host(x[:1000])
+        with measure() as run, watch_batches(model[0][0]):
             backward(model, x)
     most = math.ceil(max(seen_rows.values(), default=0) / rows)
-    checks.require(most <= runs, f"a block ran {most} times, not {runs}", cause="too much is recomputed")
-    assert_peak(run, copies * x.nbytes, cause=cause)
-    done = all(seen_rows[each] >= rows and each[0].weight.grad is not None for each in model)
-    checks.require(done, "some block missed rows, or has no gradient", cause="call every block on all of x")
+    checks.require(most <= runs, f"a block ran {most} times, and the limit is {runs}")
+    offloaded = max(host_counts, default=0) > before
+    checks.require(may_offload or not offloaded, "activations went to the CPU", cause="use recomputation")
+    assert_peak(run, copies * x.nbytes, cause=f"that is {run.peak_bytes / x.nbytes:.0f} A for {depth} blocks")
+    done = all(seen_rows[each[0]] >= rows and each[0].weight.grad is not None for each in model)
+    checks.require(done, "some block did not get all of x, or has no gradient")
 
 
-def check_gradients(backward, block, depth, cause, steps=1):
-    """On a small batch: the same gradients as the plain model. Returns that model and yours."""
-    model, x = make_model(block, depth, 4, torch.float64), torch.randn(16, 4, device="cuda").double()
+def check_gradients(backward, block, depth, rows, steps=1):
+    """On a small batch: the same result and gradients as the plain model. Returns yours and that model."""
+    model, x, runs = make_model(block, depth, 4), torch.randn(rows, 4, device="cuda"), Counter()
     twin = copy.deepcopy(model)
+    for each in model:
+        each[0].register_forward_pre_hook(lambda layer, _: runs.update([layer]))
     for step in range(steps):
         model.zero_grad()
         twin.zero_grad()
         torch.manual_seed(step)
-        backward(model, x + step)
+        with watch_batches(model[0][0]):
+            outputs = backward(model, x + step)
         torch.manual_seed(step)
-        loss_of(twin(x + step)).backward()
-        yours, plain = ([p.grad for p in net.parameters()] for net in (model, twin))
-        checks.assert_close("gradients", yours, plain, cause=cause)
+        loss_of(expected := twin(x + step)).backward()
+        cause = ""
+        if block is not norm_block:  # question 4 returns nothing
+            skipped = sum(not runs[each[0]] for each in model)
+            cause = f"{skipped} of {depth} blocks never ran" if skipped else ""
+            checks.assert_close("the result", outputs, expected, tolerance=1e-5, cause=cause)
+            cause = "the result is right, so the backward pass used other values than the forward pass made"
+        for (name, yours), plain in zip(model.named_parameters(), twin.parameters(), strict=True):
+            checks.require(yours.grad is not None, f"the parameter {name} has no gradient")
+            checks.assert_close(
+                f"the gradient of {name}", yours.grad, plain.grad, tolerance=5e-5, cause=cause
+            )
     return model, twin
 
 
 # %% [markdown]
-# ## 1. Checkpoint every block (1 point)
+# ## 1. Checkpoint the blocks (1 point)
 #
 # Write `forward_checkpointed(model, x)`. It returns what `model(x)` returns, and a backward pass from there
 # gives the same gradients. The model is made of `wide_block`s, which have dropout inside.
 #
-# Plain, `n` such blocks keep 10 `n` A. Your budget is **(`n` + 24) A**, and each block may run twice.
+# Without checkpoints, `n` such blocks keep 10 `n` A. Use recomputation, and keep everything on the GPU.
+# Your budget is **(`n` + 24) A**, and each block may run twice.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -148,8 +168,8 @@ def check_gradients(backward, block, depth, cause, steps=1):
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Loop over the blocks, and pass `use_reentrant=False`. One checkpoint round the whole model saves nothing at
-# the peak: it all comes back at once.
+# Loop over the blocks, and pass `use_reentrant=False`. One checkpoint around the whole model saves nothing at
+# the peak: all the activations are recomputed at once.
 # </details>
 
 
@@ -164,16 +184,15 @@ def forward_checkpointed(model, x):
 
 # %% test="forward_checkpointed"
 @lab.check("forward_checkpointed", read="Compute it again")
-def check(depth, rows):
+def check(depth, rows, small_depth, small_rows):
     backward = backward_through(forward_checkpointed)
-    check_gradients(backward, wide_block, 3, cause="the second run of a block must repeat the first exactly")
-    cause = "the insides of many blocks are alive at once"
-    check_memory(backward, wide_block, depth, rows, copies=depth + 24, runs=2, cause=cause)
+    check_gradients(backward, wide_block, small_depth, small_rows)
+    check_memory(backward, wide_block, depth, rows, copies=depth + 24, runs=2)
 
 
-check(depth=12, rows=32_768)
+check(depth=12, rows=32_768, small_depth=3, small_rows=16)
 ### BEGIN HIDDEN TESTS
-check(depth=7, rows=50_000)
+check(depth=19, rows=50_000, small_depth=5, small_rows=21)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -204,23 +223,23 @@ def forward_offloaded(model, x):
 
 # %% test="forward_offloaded"
 @lab.check("forward_offloaded", read="Offloading to the host")
-def check(depth, rows):
+def check(depth, rows, small_depth, small_rows):
     backward = backward_through(forward_offloaded)
-    check_gradients(backward, thin_block, 3, cause="what comes back must be exactly what was saved")
-    cause = "the saved tensors stay on the GPU"
-    check_memory(backward, thin_block, depth, rows, copies=9, runs=1, cause=cause)
+    check_gradients(backward, thin_block, small_depth, small_rows)
+    check_memory(backward, thin_block, depth, rows, copies=9, runs=1, may_offload=True)
 
 
-check(depth=12, rows=32_768)
+check(depth=12, rows=32_768, small_depth=3, small_rows=16)
 ### BEGIN HIDDEN TESTS
-check(depth=13, rows=36_864)
+check(depth=17, rows=36_864, small_depth=5, small_rows=21)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 3. The square-root rule (2 points)
 #
-# A `thin_block` keeps only one tensor, so a checkpoint round each saves nothing. Write
-# `forward_in_segments(model, x)` for a model of `n` thin blocks, where `n` is any number from 1 up.
+# A `thin_block` keeps only one tensor, so a checkpoint around each saves nothing. Write
+# `forward_in_segments(model, x)` for a model of `n` thin blocks, where `n` is any number from 1 to a few
+# thousand. It has the result and the gradients of `model(x)`.
 #
 # Use recomputation, and keep everything on the GPU. The budget is **(3√`n` + 6) A**, and each block may run
 # twice.
@@ -249,25 +268,24 @@ def forward_in_segments(model, x):
 
 # %% test="forward_in_segments"
 @lab.check("forward_in_segments", read="The square root rule")
-def check(depth, rows, small_depth):
-    backward = backward_through(forward_in_segments, may_offload=False)
-    cause = "some blocks are left out, or the backward pass recomputes other blocks than the forward pass ran"
-    check_gradients(backward, thin_block, small_depth, cause=cause)
-    cause = "the segments are too long, or too many"
-    check_memory(backward, thin_block, depth, rows, copies=3 * math.sqrt(depth) + 6, runs=2, cause=cause)
+def check(depth, rows, width, small_depth):
+    backward = backward_through(forward_in_segments)
+    check_gradients(backward, thin_block, small_depth, rows=16)
+    check_memory(backward, thin_block, depth, rows, copies=3 * math.sqrt(depth) + 6, runs=2, width=width)
 
 
-check(depth=81, rows=65_536, small_depth=11)
+check(depth=81, rows=65_536, width=128, small_depth=11)
 ### BEGIN HIDDEN TESTS
-check(depth=130, rows=65_536, small_depth=1)
+check(depth=27, rows=131_072, width=64, small_depth=1)
+check(depth=2400, rows=262_144, width=16, small_depth=14)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 4. Batch norm counts twice (2 points)
 #
 # Write `backward_with_batch_norm(model, x)` for a model of `norm_block`s in training mode. It runs the
-# forward **and the backward** pass of `loss_of(model(x))`, within **(`n` + 24) A**, with each block run at
-# most twice.
+# forward **and the backward** pass of `loss_of(model(x))`, within **(`n` + 24) A**. Use recomputation, keep
+# everything on the GPU, and run each block at most twice.
 #
 # Afterwards the model must be just as a plain pass would leave it: the same gradients, and the same
 # **buffers** (`running_mean`, `running_var` and `num_batches_tracked`). The function is called step after
@@ -280,8 +298,8 @@ check(depth=130, rows=65_536, small_depth=1)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# `eval()` is no way out: it normalises with other statistics, so the gradients change. But in training mode
-# the buffers are only written, never used. It does no harm to let them go wrong for a while.
+# `eval()` does not help: it normalises with other statistics, so the gradients change. But in training mode
+# the buffers are only written, never used. So they may be wrong for a while.
 # </details>
 # <details><summary>Hint 3</summary>
 #
@@ -303,26 +321,26 @@ def backward_with_batch_norm(model, x):
 
 # %% test="backward_with_batch_norm"
 @lab.check("backward_with_batch_norm", read="Dropout and batch norm")
-def check(depth, rows, steps):
-    cause = "both runs of a block must normalise with the statistics of the whole batch"
-    model, twin = check_gradients(backward_with_batch_norm, norm_block, 2, cause=cause, steps=steps)
+def check(depth, rows, small_depth, steps):
+    model, twin = check_gradients(backward_with_batch_norm, norm_block, small_depth, rows=16, steps=steps)
+    counts = {int(block[1].num_batches_tracked) for block in model} - {steps}
+    checks.require(not counts, f"after {steps} steps, num_batches_tracked is {max(counts, default=0)}")
     for name, expected in twin.named_buffers():
-        cause = "each batch must count once in the running statistics: not twice, and not never"
-        checks.assert_close(name, model.get_buffer(name), expected, cause=cause)
-    cause = "the insides of many blocks are alive at once"
-    check_memory(backward_with_batch_norm, norm_block, depth, rows, copies=depth + 24, runs=2, cause=cause)
+        checks.assert_close(name, model.get_buffer(name), expected, tolerance=1e-4)
+    check_memory(backward_with_batch_norm, norm_block, depth, rows, copies=depth + 24, runs=2)
 
 
-check(depth=12, rows=32_768, steps=2)
+check(depth=12, rows=32_768, small_depth=2, steps=2)
 ### BEGIN HIDDEN TESTS
-check(depth=8, rows=50_000, steps=3)
+check(depth=8, rows=50_000, small_depth=3, steps=3)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 5. Below the square root (3 points)
 #
-# Write `forward_very_deep(model, x)` for a model of up to 216 thin blocks. The square-root rule needs about
-# 30 A for that many. Your budget is **23 A**, with everything on the GPU.
+# Write `forward_very_deep(model, x)` for a model of 1 to 216 thin blocks. As before, it has the result and
+# the gradients of `model(x)`. The square-root rule needs about 30 A for that many. Your budget is **23 A**,
+# with everything on the GPU.
 #
 # In return you may spend more time: each block may run up to **10 times**.
 #
@@ -356,23 +374,22 @@ def forward_very_deep(model, x):
 # %% test="forward_very_deep"
 @lab.check("forward_very_deep", read="The square root rule")
 def check(depth, rows, small_depth):
-    backward = backward_through(forward_very_deep, may_offload=False)
-    cause = "some blocks are left out, or the backward pass recomputes other blocks than the forward pass ran"
-    check_gradients(backward, thin_block, small_depth, cause=cause)
-    cause = "one level of equal segments cannot get below the square root"
-    check_memory(backward, thin_block, depth, rows, copies=23, runs=10, cause=cause)
+    backward = backward_through(forward_very_deep)
+    check_gradients(backward, thin_block, small_depth, rows=16)
+    check_memory(backward, thin_block, depth, rows, copies=23, runs=10)
 
 
-check(depth=216, rows=65_536, small_depth=19)
+check(depth=216, rows=65_536, small_depth=43)
 ### BEGIN HIDDEN TESTS
-check(depth=75, rows=81_920, small_depth=3)
+check(depth=175, rows=81_920, small_depth=1)
+check(depth=5, rows=98_304, small_depth=150)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 6. In your own words (2 points, marked by a person)
 #
 # A colleague says: "Checkpointing runs everything twice, so it doubles the training time. And since I have to
-# pay that anyway, I put a single checkpoint round the whole model, to save the most." In three or four
+# pay that anyway, I put a single checkpoint around the whole model, to save the most." In three or four
 # sentences, correct both claims.
 #
 # *Rubric: 1 point for the true cost, with the reason; 1 point for what a single checkpoint does to the peak.*

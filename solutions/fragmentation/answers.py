@@ -42,7 +42,7 @@ def stranded_bytes():
     return willitfit.allocator_map().stranded_bytes
 
 
-# %% jam right: alternates pins and fillers in one segment
+# %% jam right: alternates kept tensors and fillers in one segment
 def jam(room_bytes, request_bytes):
     whole = block(room_bytes)
     del whole
@@ -62,18 +62,18 @@ def jam(room_bytes, request_bytes):
     return pins
 
 
-# %% jam wrong: fills the card
+# %% jam wrong: fills the GPU
 def jam(room_bytes, request_bytes):
     return [block(room_bytes - request_bytes // 2)]
 
 
-# %% jam wrong: one pin, at the front of one segment
+# %% jam wrong: one tensor, at the front of one segment
 def jam(room_bytes, request_bytes):
     block(room_bytes)
     return [block(2 * MiB)]
 
 
-# %% jam wrong: pins so small that they go to the other pool
+# %% jam wrong: tensors so small that they go to the other pool
 def jam(room_bytes, request_bytes):
     pins, fillers = [], []
     for _ in range(room_bytes // request_bytes):
@@ -117,7 +117,7 @@ def embed_all(embed, lengths):
     return [embed(length) for length in lengths]
 
 
-# %% embed_all wrong: reserves the longest scratch first, with no room for the results
+# %% embed_all wrong: reserves the longest workspace first, with no space for the results
 def embed_all(embed, lengths):
     block(max(lengths) * MiB)
     return [embed(length) for length in lengths]

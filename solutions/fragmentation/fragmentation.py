@@ -1,9 +1,9 @@
 # %% [markdown]
-# # Lab: out of memory on an empty card
+# # Lab: out of memory on an empty GPU
 #
-# Every out-of-memory error in this lab happens on a card that is nearly empty. You will measure the
-# waste, jam a card on purpose, rescue two programs that have jammed themselves, and finish by writing
-# an allocator that agrees with PyTorch's to the byte.
+# Every out-of-memory error in this lab happens on a GPU that is nearly empty. You will measure
+# fragmentation, cause it on purpose, fix two programs that suffer from it, and finish by writing an
+# allocator that agrees with PyTorch's to the byte.
 #
 # This lab goes with the chapter **The allocator** and takes about 60 minutes. Write each answer in
 # place of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your
@@ -21,6 +21,7 @@ willitfit.setup()
 # %%
 import copy
 import random
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -37,7 +38,7 @@ lab = Lab(
 
 # %% [markdown]
 # The allocator sees only sizes, so most tensors here are plain bytes. `block(n)` takes `n` **bytes**
-# (the chapter's took MiB), and you may use it in your answers. To look at the card at any time, run
+# (the chapter's took MiB), and you may use it in your answers. To look at the GPU at any time, run
 # `willitfit.allocator_map()` in a cell.
 
 
@@ -47,15 +48,22 @@ def block(size_bytes):
     return torch.empty(int(size_bytes), dtype=torch.uint8, device="cuda")
 
 
+def largest_gap_bytes():
+    """For the checks: the largest free block that empty_cache() cannot hand back."""
+    torch.cuda.empty_cache()
+    blocks = [each for segment in torch.cuda.memory_snapshot() for each in segment["blocks"]]
+    return max([each["size"] for each in blocks if each["state"] == "inactive"], default=0)
+
+
 # %% [markdown]
-# ## 1. Measure the waste (1 point)
+# ## 1. Measure fragmentation (1 point)
 #
 # Reserved minus allocated is the cache. Part of it is harmless: `empty_cache()` can hand it back, and
-# PyTorch does so by itself before it gives up on a request. The rest is **stranded**: free, but inside a
+# PyTorch does so by itself before it gives up on a request. The rest is **fragmented**: free, but inside a
 # segment that also holds a live tensor.
 #
-# Write `stranded_bytes()`, which returns the stranded bytes on the card now, exactly. Look without
-# touching: do not call `empty_cache()`, and do not use `willitfit.allocator_map`.
+# Write `stranded_bytes()`, which returns the fragmented bytes on the GPU now, exactly. Change nothing: do
+# not call `empty_cache()`, and do not use `willitfit.allocator_map`.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -70,8 +78,8 @@ def block(size_bytes):
 # %% answer="stranded_bytes"
 def stranded_bytes():
     ### BEGIN SOLUTION
-    pinned = [segment for segment in torch.cuda.memory_snapshot() if segment["allocated_size"]]
-    return sum(segment["total_size"] - segment["allocated_size"] for segment in pinned)
+    in_use = [segment for segment in torch.cuda.memory_snapshot() if segment["allocated_size"]]
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in in_use)
     ### END SOLUTION
 
 
@@ -82,16 +90,20 @@ def check(freed_mib, kept_mib):
     tensors = [block(size * MiB) for size in freed_mib]
     tensors.clear()
     tensors += [block(size * MiB) for size in kept_mib]
-    reserved_bytes = torch.cuda.memory_reserved()
+    reserved_bytes, allocated_bytes = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
     with without("allocator_map"):
         answer = stranded_bytes()
-    cause = "read the snapshot, and do not call empty_cache()"
+    cause = "empty_cache() does that" if torch.cuda.memory_reserved() < reserved_bytes else ""
     checks.require(torch.cuda.memory_reserved() == reserved_bytes, "the cache was changed", cause=cause)
 
-    torch.cuda.empty_cache()  # what is still cached after this is stranded
-    truth_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    cause = "count every free block of each segment that holds a tensor, in both pools, and no other"
-    checks.assert_bytes("stranded", answer, truth_bytes, cause=cause)
+    torch.cuda.empty_cache()  # what is still cached after this is fragmented
+    truth_bytes = torch.cuda.memory_reserved() - allocated_bytes
+    mistakes = {
+        "that is the whole cache, with the segments that hold no tensor": reserved_bytes - allocated_bytes,
+        "that is the part of the cache that can be handed back": reserved_bytes
+        - torch.cuda.memory_reserved(),
+    }
+    checks.assert_bytes("fragmented", answer, truth_bytes, mistakes=mistakes)
 
 
 check(freed_mib=[100, 300], kept_mib=[30])
@@ -102,16 +114,16 @@ check(freed_mib=[48, 80], kept_mib=[])
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 2. Jam the card (2 points)
+# ## 2. Fragment the GPU (2 points)
 #
-# Now be the villain. Write `jam(room_bytes, request_bytes)`. It is called on an empty card with exactly
+# Write `jam(room_bytes, request_bytes)`. It is called on an empty GPU with exactly
 # `room_bytes` of memory, and returns a list of tensors. While that list is alive:
 #
-# - your tensors take at most **one sixteenth** of the room, and yet
+# - your tensors take at most **one sixteenth** of that memory, and yet
 # - `block(request_bytes)` **runs out of memory**.
 #
-# On the way you may allocate and free whatever fits. The room is a multiple of 2 MiB, and the request is
-# at least 96 MiB. Once you pass, admire the damage in a cell of your own:
+# On the way you may allocate and free whatever fits. `room_bytes` is a multiple of 2 MiB, and the request
+# is between 96 MiB and half of `room_bytes`. Once you pass, look at the result in a cell of your own:
 #
 # ```python
 # with budget(1 * GiB):
@@ -122,17 +134,17 @@ check(freed_mib=[48, 80], kept_mib=[])
 #
 # <details><summary>Hint 1</summary>
 #
-# Two things must be true at once: no free block is as large as the request, and the card has no room for
-# a new segment of that size. Segments with no tensor in them are handed back, so they do not help you.
+# Two things must be true at once: no free block is as large as the request, and the GPU has no free memory
+# for a new segment of that size. Segments with no tensor in them are handed back, so they do not help you.
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Make one tensor as large as the room and drop it. The whole card is now one free segment, and the next
+# Make one tensor of `room_bytes` and drop it. The whole GPU is now one free segment, and the next
 # tensors are cut from it side by side, if they are larger than 1 MiB.
 # </details>
 # <details><summary>Hint 3</summary>
 #
-# Tile that segment with tensors of 2 MiB, and return every n-th of them. Choose n so that each gap is
+# Fill that segment with tensors of 2 MiB, and return every n-th of them. Choose n so that each gap is
 # smaller than the request.
 # </details>
 
@@ -151,18 +163,28 @@ def jam(room_bytes, request_bytes):
 @default_allocator()
 def check(room_bytes, request_bytes):
     with budget(room_bytes):
-        cap = torch.cuda.get_per_process_memory_fraction()
+        cap, cap_bytes = (
+            torch.cuda.get_per_process_memory_fraction(),
+            torch.cuda.memory_reserved() + room_bytes,
+        )
         with measure() as run:
-            pins = jam(room_bytes, request_bytes)
-        same_cap = torch.cuda.get_per_process_memory_fraction() == cap
-        checks.require(same_cap, "the memory cap was changed", cause="jam the card with tensors alone")
-        cause = "a full card is not a fragmented one: keep a few small tensors, well spread"
-        assert_held(run, room_bytes // 16, cause=cause)
-        cause = "a gap is large enough, or a segment with no tensor in it was handed back to make room"
+            kept = jam(room_bytes, request_bytes)
+        checks.require(torch.cuda.get_per_process_memory_fraction() == cap, "the memory cap was changed")
+        checks.require(isinstance(kept, list | tuple), f"return a list of tensors, not {type(kept).__name__}")
+        assert_held(run, room_bytes // 16)
+        if (gap_bytes := largest_gap_bytes()) >= request_bytes:
+            cause = f"a free block of {format_bytes(gap_bytes)} is left"
+        else:
+            free = format_bytes(cap_bytes - torch.cuda.memory_reserved())
+            cause = f"{free} is in no segment that holds one of your tensors, so a new segment fits there"
         request = format_bytes(request_bytes)
-        checks.assert_runs_out(f"a request for {request}", lambda: block(request_bytes), cause=cause)
-        del pins
-    print(f"Jammed: a card of {format_bytes(room_bytes)} holds {format_bytes(run.held_bytes)} and is full.")
+        with suppress(torch.OutOfMemoryError):
+            block(request_bytes)
+            raise checks.CheckFailed(f"a request for {request} still fits", cause)
+        del kept
+    print(
+        f"{format_bytes(run.held_bytes)} of {format_bytes(room_bytes)} is in use, but {request} is refused."
+    )
 
 
 check(room_bytes=1 * GiB, request_bytes=128 * MiB)
@@ -172,33 +194,33 @@ check(room_bytes=600 * MiB, request_bytes=250 * MiB)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 3. The loop that jams itself (2 points)
+# ## 3. A loop that fragments its own memory (2 points)
 #
-# A colleague embeds documents of different lengths. `embed(length)` needs `length` MiB of scratch, frees
+# A colleague embeds documents of different lengths. `embed(length)` needs `length` MiB of workspace, frees
 # it, and then returns a new float32 tensor of shape `(1024, 512)`: 2 MiB. Their loop is
 #
 # ```python
 # results = [embed(length) for length in lengths]
 # ```
 #
-# The longest document needs 760 MiB, all the results together 16 MiB, and the card has 1 GiB. The loop
+# The longest document needs 760 MiB, all the results together 16 MiB, and the GPU has 1 GiB. The loop
 # runs out of memory at the *second* document, with 2 MiB allocated.
 #
 # Write `embed_all(embed, lengths)`, which returns the same results, **on the GPU and in the order of
-# `lengths`**, as a list or as one stacked tensor. The card has at least a quarter more room than the
+# `lengths`**, as a list or as one stacked tensor. The GPU has at least a quarter more memory than the
 # longest document needs, and no two documents are close in length. You cannot change `embed`. There are
-# at least three quite different cures.
+# at least three quite different fixes.
 #
 # <details><summary>Hint 1</summary>
 #
-# Play the allocator for the first two documents, of 520 and 600 MiB. Where does the first result land?
-# What can be handed back when the second document asks for its scratch?
+# Follow the allocator by hand for the first two documents, of 520 and 600 MiB. Where does the first result
+# land? What can be handed back when the second document asks for its workspace?
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Either make sure that the pinned segment is large enough for every later document *beside the results
-# in it*, or let no result stay where it landed. A result that still has a name during the next call has
-# stayed.
+# Either make sure that the segment which a result keeps alive is large enough for every later document
+# *beside the results in it*, or let no result stay where it landed. A result that still has a name during
+# the next call has stayed.
 # </details>
 # <details><summary>Hint 3</summary>
 #
@@ -225,34 +247,37 @@ def check(lengths, room_bytes):
     secrets = {}
 
     def embed(length):
-        block(length * MiB)  # the scratch
+        block(length * MiB)  # the workspace
         return torch.full((1024, 512), secrets.setdefault(length, 1 + random.random()), device="cuda")
 
-    cause = "a result, or the original of a copied one, pins a scratch segment whose rest is too small"
+    cause = "a workspace's segment cannot be handed back while any tensor is alive in it"
     with assert_fits(room_bytes, cause=cause):
         results = embed_all(embed, list(lengths))
     checks.require(set(secrets) >= set(lengths), "embed was not called for every document")
     checks.require(isinstance(results, list | tuple | torch.Tensor), "return a list of tensors, or a tensor")
     expected = [torch.full((1024, 512), secrets[length]) for length in lengths]
-    checks.assert_close("results", list(results), expected, cause="they have to be in the order of `lengths`")
+    as_called = [torch.full((1024, 512), secret) for secret in secrets.values()]
+    mistakes = {"they are in the order of your calls, not in that of `lengths`": as_called}
+    checks.assert_close("results", list(results), expected, mistakes=mistakes)
     checks.require(all(result.is_cuda for result in results), "the results should end up on the GPU")
 
 
 check(lengths=[520, 600, 130, 680, 250, 760, 400, 720], room_bytes=1 * GiB)
 ### BEGIN HIDDEN TESTS
 check(lengths=[1100, 300, 1500, 1300, 90, 1000], room_bytes=2 * GiB)
+check(lengths=[330, 60, 390, 210, 450], room_bytes=640 * MiB)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 4. Move house (2 points)
+# ## 4. Compact the memory (2 points)
 #
-# After a long day in a notebook, a small model and its Adam state lie scattered over the whole card, with
-# gaps where other tensors used to be. `scatter` below stages that scene.
+# After a long day in a notebook, a small model and its Adam state lie scattered over the whole GPU, with
+# gaps where other tensors used to be. `scatter` below creates that state.
 #
-# Write `compact(model, optimizer)`. Afterwards one tensor of **three quarters of the room** must fit, and
-# training must go on as if nothing had happened: the same `model` and `optimizer` objects, with the same
-# weights, buffers and state, on the GPU. There are no gradients to keep. You may use host memory, but not
-# `willitfit.purge`.
+# Write `compact(model, optimizer)`. Afterwards one tensor of **three quarters of the GPU's memory** must
+# fit, and training must go on as if nothing had happened: the same `model` and `optimizer` objects, with
+# the same weights, buffers and state, on the GPU. There are no gradients to keep. You may use host memory,
+# but not `willitfit.purge`.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -266,7 +291,7 @@ check(lengths=[1100, 300, 1500, 1300, 90, 1000], room_bytes=2 * GiB)
 # </details>
 # <details><summary>Hint 3</summary>
 #
-# Get *everything* off the card before *anything* comes back.
+# Get *everything* off the GPU before *anything* comes back.
 # `optimizer.load_state_dict(optimizer.state_dict())` moves each piece of state to wherever its
 # parameter is now.
 # </details>
@@ -318,28 +343,37 @@ def compact(model, optimizer):
 @lab.check("compact", read="Reloading to compact")
 @default_allocator()
 def check(depth, width, room_bytes):
+    def tensors():
+        moments = [state[key] for state in optimizer.state.values() for key in state if key != "step"]
+        return {
+            "the weights": [*model.parameters()],
+            "the buffers": [*model.buffers()],
+            "Adam's state": moments,
+        }
+
+    def addresses():
+        return {kind: [tensor.data_ptr() for tensor in found] for kind, found in tensors().items()}
+
     model, optimizer = make_trained(depth, width)
     twin, twin_optimizer = copy.deepcopy((model, optimizer))
     with budget(room_bytes):
         cap_bytes = torch.cuda.memory_reserved() + room_bytes
         scatter(model, optimizer, room_bytes)
+        before = addresses()
         with without("purge"):
             compact(model, optimizer)
-        on_gpu = all(tensor.is_cuda for tensor in model.state_dict().values())
-        checks.require(on_gpu, "the model should end up on the GPU", cause="bring it back from the host")
-        torch.cuda.empty_cache()
-        gaps = [each for segment in torch.cuda.memory_snapshot() for each in segment["blocks"]]
-        widest_bytes = max([0] + [gap["size"] for gap in gaps if gap["state"] == "inactive"])
-        unreserved_bytes = cap_bytes - torch.cuda.memory_reserved()
-    cause = "a weight, a buffer or some state never left, or came back before the rest had gone"
-    largest_bytes = max(widest_bytes, unreserved_bytes)
+        for kind, found in tensors().items():
+            checks.require(found, f"{kind} should be kept")
+            checks.require(all(tensor.is_cuda for tensor in found), f"{kind} should end up on the GPU")
+        largest_bytes = max(largest_gap_bytes(), cap_bytes - torch.cuda.memory_reserved())
+    unmoved = ", ".join(kind for kind, found in addresses().items() if found == before[kind])
+    cause = f"still at the same addresses: {unmoved}" if unmoved else ""
     checks.assert_at_least("the largest tensor that fits:", largest_bytes, room_bytes * 3 // 4, cause=cause)
 
-    moments = [state["exp_avg"] for state in optimizer.state.values()]
-    checks.require(all(moment.is_cuda for moment in moments), "Adam's state should end up on the GPU")
+    checks.assert_close("the weights and buffers", model.state_dict(), twin.state_dict())
     take_step(model, optimizer, gradient=-3.0)
     take_step(twin, twin_optimizer, gradient=-3.0)
-    cause = "Adam's state was lost, or the optimizer no longer holds the model's parameters"
+    cause = "the weights were right before it, so the optimizer lost its state or its parameters"
     checks.assert_close("the next step", model.state_dict(), twin.state_dict(), tolerance=1e-4, cause=cause)
 
 
@@ -349,9 +383,9 @@ check(depth=3, width=530, room_bytes=700 * MiB)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 5. Be the allocator (3 points)
+# ## 5. Simulate the allocator (3 points)
 #
-# Write `simulate(events)`, in plain Python and **without touching the GPU**. It starts from an empty card
+# Write `simulate(events)`, in plain Python and **without touching the GPU**. It starts from an empty GPU
 # that never fills up, and returns a list with the **reserved bytes after each event**. The check plays the
 # same events on PyTorch's allocator, and the two lists must be equal.
 #
@@ -386,7 +420,7 @@ check(depth=3, width=530, room_bytes=700 * MiB)
 # <details><summary>Hint 3</summary>
 #
 # For a request, list every gap of at least that size as `(gap size, segment number, start)`, and take the
-# `min`. The failed check names the first event that you get wrong: print your segments just before it.
+# `min`. A failed check names the first event that you get wrong: print your segments just before it.
 # </details>
 
 
@@ -408,7 +442,7 @@ def make_events(seed, count):
 def play(events):
     """How far PyTorch's reserved bytes have grown after each event."""
     tensors, reserved = {}, []
-    with measure():  # clears the cache first, and plugs the gaps around older tensors
+    with measure():  # empties the cache first, and fills the gaps around older tensors
         start_bytes = torch.cuda.memory_reserved()
         for kind, *details in events:
             if kind == "new":
@@ -455,19 +489,19 @@ def simulate(events):
 @default_allocator()
 def check(seed, count):
     events = make_events(seed, count)
-    with measure() as run:
-        answer = simulate(list(events))
-    checks.require(run.peak_bytes == 0, "the answer allocated GPU memory", cause="use plain Python")
+    answer = checks.on_paper(simulate, list(events))
     one_each = isinstance(answer, list | tuple) and len(answer) == count
     checks.require(one_each, f"return a list of {count} numbers, one for each event")
     truth = play(events)
     wrong = [n for n in range(count) if checks.as_number(answer[n], "each entry") != truth[n]]
     n = wrong[0] if wrong else count - 1
-    cause = "the slip may be earlier than it shows: a block in the wrong gap, or gaps that did not merge"
+    before_bytes = truth[n - 1] if n else 0
+    yours, theirs = (f"{(after - before_bytes) / MiB:+g} MiB" for after in (answer[n], truth[n]))
+    cause = f"all earlier figures are right; here yours changes by {yours}, and PyTorch's by {theirs}"
     checks.assert_bytes(f"reserved after events[{n}], {events[n]}", answer[n], truth[n], cause=cause)
 
 
-# Between equal gaps PyTorch picks by address, which differs from card to card. These seeds have no such tie.
+# Between equal gaps PyTorch picks by address, which differs from GPU to GPU. These seeds have no such tie.
 check(seed=596, count=12)
 check(seed=29, count=60)
 check(seed=99, count=120)
@@ -479,12 +513,12 @@ check(seed=290, count=120)
 # %% [markdown]
 # ## 6. In your own words (2 points, marked by a person)
 #
-# A job on a 16 GiB card dies with "Tried to allocate 1.50 GiB", with 9 GiB allocated and 5.5 GiB "reserved
+# A job on a 16 GiB GPU fails with "Tried to allocate 1.50 GiB", with 9 GiB allocated and 5.5 GiB "reserved
 # by PyTorch but unallocated". A colleague proposes a call of `torch.cuda.empty_cache()` in the `except`
 # block, and then a retry of the same allocation. In three or four sentences: why will that not work, and
 # what would you try instead?
 #
-# *Rubric: 1 point for why the 5.5 GiB is of no use; 1 point for a cure, with how it works.*
+# *Rubric: 1 point for why the 5.5 GiB is of no use; 1 point for a fix, with how it works.*
 
 # %% [markdown] written="empty_cache" points=2
 # PyTorch already emptied the cache before it raised the error, so the 5.5 GiB is what could not be handed

@@ -105,6 +105,16 @@ def amp_step(model, optimizer, scaler, x, y, max_norm):
     scaler.update()
 
 
+# %% amp_step right: multiplies max_norm by the scale, in place of unscale_
+def amp_step(model, optimizer, scaler, x, y, max_norm):
+    optimizer.zero_grad()
+    with torch.autocast("cuda"):
+        scaler.scale(faint_loss(model(x.float()), y)).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm * scaler.get_scale())
+    scaler.step(optimizer)
+    scaler.update()
+
+
 # %% evaluate right: inference mode, in which autocast caches nothing
 def evaluate(model, x):
     with torch.inference_mode(), torch.autocast("cuda"):
@@ -276,3 +286,24 @@ def master_step(model, masters, x, y, lr, scale):
 # %% master_step wrong: returns nothing from a skipped step
 def master_step(model, masters, x, y, lr, scale):
     return solution.master_step(model, masters, x, y, lr, scale) or None
+
+
+# %% master_step wrong: clears the gradients only after its step
+def master_step(model, masters, x, y, lr, scale):
+    (faint_loss(model(x), y) * scale).backward()
+    finite = all(p.grad.isfinite().all() for p in model.parameters())
+    if finite:
+        for p, master in zip(model.parameters(), masters, strict=True):
+            p.data.copy_(master.sub_(lr / scale * p.grad.float()))
+    model.zero_grad()
+    return finite
+
+
+# %% master_step wrong: computes the update in float16
+def master_step(model, masters, x, y, lr, scale):
+    gradients = torch.autograd.grad(faint_loss(model(x), y) * scale, list(model.parameters()))
+    if not all(g.isfinite().all() for g in gradients):
+        return False
+    for p, master, gradient in zip(model.parameters(), masters, gradients, strict=True):
+        p.data.copy_(master.sub_(lr / scale * gradient))
+    return True

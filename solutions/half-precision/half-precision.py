@@ -2,7 +2,7 @@
 # # Lab: half the bytes, the same training
 #
 # Sixteen bits halve a tensor, and they also turn small gradients into zeros and large ones into infinities.
-# You will get the saving without the damage: first with PyTorch's tools, then with your own.
+# You will get the saving and avoid both: first with PyTorch's tools, then with your own.
 #
 # This lab goes with the chapter **Half precision** and takes about 50 minutes. Write each answer in
 # place of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your
@@ -33,10 +33,10 @@ lab = Lab(
 )
 
 # %% [markdown]
-# The lab uses float16 throughout, because that is the half precision that a T4 is fast at.
+# The lab uses float16 (fp16) throughout, because that is the half precision that a T4 is fast at.
 #
 # A loss that is a mean over millions of pixels or tokens gives each one a tiny gradient. `faint_loss` has the
-# same effect on a small batch, so that the checks can see whether your gradients survive.
+# same effect on a small batch, so that the checks can see whether your gradients underflow.
 
 
 # %%
@@ -98,25 +98,25 @@ def largest_scale(gradients):
 
 # %% test="largest_scale"
 @lab.check("largest_scale", read="Scaling the loss")
-def check(extreme):
-    gradients = [torch.rand(size, device="cuda") * abs(extreme) / 10 for size in (5, (4, 3), 7)]
-    gradients[1][2, 1] = extreme
-    gradients.append(torch.zeros(2, device="cuda"))
-    values = flat(gradients)
+def check(extreme, shapes, where):
+    gradients = [torch.rand(shape, device="cuda") * abs(extreme) / 10 for shape in shapes]
+    gradients[where].view(-1)[-2] = extreme
+    gradients.insert(where + 1, torch.zeros(2, device="cuda"))
     scale = checks.as_number(largest_scale(gradients), "the scale")
-    checks.require(math.frexp(scale)[0] == 0.5, f"{scale:g} is not a power of two", cause="round it down")
-    cause = "look at absolute values, in every tensor, and round down"
-    checks.require((values * scale).half().isfinite().all(), f"a scale of {scale:g} overflows", cause=cause)
-    overflows = (values * scale * 2).half().isinf().any()
-    checks.require(overflows, f"twice {scale:g} is finite too", cause="float16 goes up to 65,504")
+    checks.require(math.frexp(scale)[0] == 0.5, f"{scale:g} is not a power of two")
+    finite, twice_finite = torch.tensor([extreme * scale, extreme * scale * 2]).half().isfinite()
+    product = f"the gradient {extreme:g} times {scale:g} is {extreme * scale:,.0f}"
+    checks.require(finite, f"{product}, which overflows float16")
+    checks.require(not twice_finite, f"{product}, and twice that is finite in float16 too")
 
 
-check(extreme=0.003)
-check(extreme=-1.1)
-check(extreme=0.25)
+check(extreme=0.003, shapes=[5, (4, 3), 7], where=1)
+check(extreme=-1.1, shapes=[5, (4, 3), 7], where=1)
+check(extreme=0.25, shapes=[5, (4, 3), 7], where=1)
 ### BEGIN HIDDEN TESTS
-check(extreme=-7e-8)
-check(extreme=3e5)
+check(extreme=-7e-8, shapes=[(2, 3, 4), 6], where=0)
+check(extreme=3e5, shapes=[3, 9, (6, 2), (2, 2)], where=3)
+check(extreme=1.45, shapes=[(40, 50)], where=0)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -131,9 +131,10 @@ check(extreme=3e5)
 # optimizer.step()
 # ```
 #
-# The layers must run in float16 while the weights stay float32. `scaler` is a `torch.amp.GradScaler`: use it,
-# so that a step whose gradients overflow is skipped and the scale comes down. The weights must move as they
-# do in float32, within 5%, and the peak may be **70%** of the float32 step's.
+# The layers must run in float16, on the GPU, while the weights stay float32. `scaler` is a
+# `torch.amp.GradScaler`: use it, so that a step whose gradients overflow is skipped and the scale is
+# lowered. The weights must move as they do in float32, within 5%, and the peak may be **70%** of the
+# float32 step's. The function is called step after step, and the model has no gradients before the first.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -166,50 +167,64 @@ def amp_step(model, optimizer, scaler, x, y, max_norm):
 
 # %% test="amp_step"
 @lab.check("amp_step", read="Scaling the loss")
-def check(depth, rows, max_norm):
+def check(depth, rows, max_norm, lr, init_scale):
     with sizes_only():
         model, (x, y) = make_model(depth, 256), make_batch(rows, 256)
         with measure() as plain:
             torch.autograd.grad(faint_loss(model(x), y), list(model.parameters()))
+        checks.assert_at_least("the float32 step's peak", plain.peak_bytes, x.nbytes)
         dtypes = watch_dtypes(model)
-        with measure() as run, watch_batches(model):
+        with measure() as run, watch_batches(model[0]):
             amp_step(model, torch.optim.SGD(model.parameters()), torch.amp.GradScaler(), x, y, max_norm)
-    assert_peak(run, 0.7 * plain.peak_bytes, cause="the forward pass is not under autocast")
-    checks.require(dtypes == {torch.float16}, f"the layers gave {dtypes or 'nothing'}, not float16 alone")
+    cause = "" if dtypes == {torch.float16} else f"the layers gave {dtypes or 'nothing'}, not float16 alone"
+    assert_peak(run, 0.7 * plain.peak_bytes, cause=cause)
+    checks.require(not cause, cause)
 
-    model, (x, y), scaler = make_model(2, 16), make_batch(32, 16), torch.amp.GradScaler()
-    twin, start = copy.deepcopy(model), flat(model.parameters())
-    yours, ours = (torch.optim.SGD(net.parameters(), lr=2**18) for net in (model, twin))
-    for limit in (max_norm, 1.0):
-        amp_step(model, yours, scaler, x, y, limit)
-        ours.zero_grad()
-        faint_loss(twin(x), y).backward()
-        nn.utils.clip_grad_norm_(twin.parameters(), limit)
-        ours.step()
-    end = flat(model.parameters())
-    cause = "the loss was not scaled, or old gradients were kept, or clipping came before unscale_ or never"
-    checks.assert_close("update", end - start, flat(twin.parameters()) - start, tolerance=0.05, cause=cause)
-    too_high = torch.amp.GradScaler(init_scale=2.0**60)
-    amp_step(model, yours, too_high, x, y, max_norm)
-    cause = "it is scaler.step that skips a step, and scaler.update that lowers the scale"
+    model, (x, y), scaler = make_model(2, 16), make_batch(32, 16), torch.amp.GradScaler(init_scale=init_scale)
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+    for limit in (max_norm, 1.0, max_norm):
+        start, gradient = (
+            flat(model.parameters()),
+            torch.autograd.grad(faint_loss(model(x), y), [*model.parameters()]),
+        )
+        unclipped, norm = -lr * flat(gradient), flat(gradient).norm().item()
+        amp_step(model, optimizer, scaler, x, y, limit)
+        checks.require(all(p.dtype == torch.float32 for p in model.parameters()), "the weights left float32")
+        update = flat(model.parameters()) - start
+        # Clipping adds 1e-6 to the norm. That vanishes if you scale max_norm, which is right too.
+        clipped = [unclipped * min(1, limit / (norm + extra)) for extra in (1e-6, 0)]
+        expected, cause = min(clipped, key=lambda each: (each - update).norm().item()), ""
+        if not scaler.state_dict()["_growth_tracker"]:
+            cause = "`scaler` has counted no step: were its scale, step and update all used?"
+        elif update.norm() < expected.norm() / 100:
+            cause = "the update is far too small: were the gradients clipped while they were still scaled?"
+        mistakes = {"the gradients were not clipped": unclipped}
+        label = f"the update (norm {norm:.2g}, max_norm {limit:g})"
+        checks.assert_close(label, update, expected, tolerance=0.05, mistakes=mistakes, cause=cause)
+
+    end, too_high = flat(model.parameters()), torch.amp.GradScaler(init_scale=2.0**60)
+    amp_step(model, optimizer, too_high, x, y, max_norm)
+    cause = "scaler.step(optimizer) skips such a step, and optimizer.step() does not"
     checks.require(flat(model.parameters()).equal(end), "an overflow changed the weights", cause=cause)
+    cause = "scaler.update() lowers it"
     checks.require(too_high.get_scale() < 2.0**60, "an overflow did not lower the scale", cause=cause)
-    amp_step(model, yours, scaler, x, y, max_norm)
-    cause = "the gradients are never cleared, so the infinities stay in them"
+    amp_step(model, optimizer, scaler, x, y, max_norm)
+    cause = "the overflowed gradients were not cleared"
     checks.require(not flat(model.parameters()).equal(end), "a later good step was skipped too", cause=cause)
 
 
-check(depth=24, rows=65_536, max_norm=5e-7)
+check(depth=24, rows=65_536, max_norm=5e-7, lr=2.0**18, init_scale=2.0**16)
 ### BEGIN HIDDEN TESTS
-check(depth=30, rows=40_000, max_norm=3e-7)
+check(depth=30, rows=40_000, max_norm=3e-7, lr=150_000.0, init_scale=2.0**20)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 3. Evaluate without a second model (2 points)
 #
 # In the middle of training you want predictions. Write `evaluate(model, x)`, which returns `model(x)` with
-# the layers run in float16: a float16 tensor with no graph attached. The float32 weights must come through
-# unchanged, to the last bit, and training has to go on afterwards: leave them trainable, and gradients on.
+# the layers run in float16: a float16 tensor with no graph attached. Do the work on the GPU. The float32
+# weights must stay exactly as they are, and training has to continue afterwards: leave them trainable, and
+# autograd on. The model has no dropout, so it may be left in either mode.
 #
 # The model is wide and the batch is small. The peak may grow by **a quarter** of the model's size.
 #
@@ -234,37 +249,37 @@ def evaluate(model, x):
 
 # %% test="evaluate"
 @lab.check("evaluate", read="When autocast costs memory")
-def check(depth, width):
-    model, (x, _) = make_model(3, 16), make_batch(depth, 16)
+def check(depth, width, rows):
+    model, (x, _) = make_model(depth // 10, 16), make_batch(rows, 16)
     start, expected, dtypes = flat(model.parameters()), model(x), watch_dtypes(model)
-    outputs = evaluate(model, x)
-    checks.assert_close("outputs", outputs, expected, tolerance=0.02, cause="return what the model gives")
-    cause = "float16 has to be used for the layers themselves"
-    checks.require(dtypes | {outputs.dtype} == {torch.float16}, "not all of it ran in float16", cause=cause)
-    checks.require(not outputs.requires_grad, "the result has a graph attached", cause="gradients are on")
-    cause = "model.half() rounds the weights for good"
-    checks.require(flat(model.parameters()).equal(start), "the weights have changed", cause=cause)
-    trainable = torch.is_grad_enabled() and all(p.requires_grad for p in model.parameters())
-    checks.require(trainable, "the model can no longer be trained", cause="gradients were left switched off")
+    with checks.still_trainable(model):
+        outputs = evaluate(model, x)
+    checks.assert_close("outputs", outputs, expected, tolerance=0.02)
+    checks.require(dtypes <= {torch.float16}, f"the layers gave {dtypes}, not float16 alone")
+    checks.require(outputs.dtype == torch.float16, f"the result is {outputs.dtype}, not float16")
+    checks.require(not outputs.requires_grad, "the result has a graph attached", cause="autograd is on")
+    end = flat(model.parameters())
+    cause = "they were converted to float16, which rounds them" if end.equal(start.half().float()) else ""
+    checks.require(end.equal(start), "the weights have changed", cause=cause)
 
     with sizes_only():
-        model, (x, _) = make_model(depth, width), make_batch(64, width)
-        with measure() as run, watch_batches(model):
+        model, (x, _) = make_model(depth, width), make_batch(rows, width)
+        with measure() as run, watch_batches(model[0]):
             evaluate(model, x)
-    cause = "the float16 copies of all the weights are alive at once"
-    assert_peak(run, sum(p.nbytes for p in model.parameters()) / 4, cause=cause)
+    size_bytes = sum(p.nbytes for p in model.parameters())
+    assert_peak(run, size_bytes / 4, mistakes={"that is a float16 copy of all the weights": size_bytes / 2})
     checks.require(run.peak_bytes > MiB, "the large model was not run on the GPU")
 
 
-check(depth=32, width=2048)
+check(depth=32, width=2048, rows=64)
 ### BEGIN HIDDEN TESTS
-check(depth=20, width=3072)
+check(depth=20, width=3072, rows=45)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 4. Will autocast save anything? (2 points)
 #
-# Write `predict_held_bytes(depth, width, rows, autocast)`. On paper, it predicts how much more memory is
+# Write `predict_held_bytes(depth, width, rows, autocast)`. It calculates how much more memory is
 # allocated after this than before, within 6%:
 #
 # ```python
@@ -272,9 +287,10 @@ check(depth=20, width=3072)
 #     outputs = model(x)
 # ```
 #
-# `model` is `make_model(depth, width)` with at least 32 layers, `x` is float32 with `rows` rows, and
-# gradients are on. Your function may not allocate GPU memory, or call `willitfit.saved_activations`. When it
-# passes, try it on a few sizes: below how many rows does autocast hold *more* than float32?
+# `model` is `make_model(depth, width)` with at least 32 layers, `x` is float32 of shape `(rows, width)`,
+# and gradients are on. Your function may not allocate GPU memory, or call `willitfit.saved_activations` or
+# `estimate_peak`. When it passes, try it on a few sizes: below how many samples does autocast hold *more*
+# than float32?
 #
 # <details><summary>Hint 1</summary>
 #
@@ -301,23 +317,25 @@ def predict_held_bytes(depth, width, rows, autocast):
 @lab.check("predict_held_bytes", read="When autocast costs memory")
 def check(depth, width, rows):
     for autocast in (False, True):
-        with measure() as paper, without("saved_activations"):
-            answer = predict_held_bytes(depth, width, rows, autocast)
-        checks.require(paper.peak_bytes == 0, "the answer allocates GPU memory", cause="use arithmetic alone")
+        answer = checks.on_paper(predict_held_bytes, depth, width, rows, autocast)
         with sizes_only():
             model, (x, _) = make_model(depth, width), make_batch(rows, width)
             with measure() as forward, torch.autocast("cuda", dtype=torch.float16, enabled=autocast):
                 outputs = model(x)
+        label = f"{rows:,} samples of width {width}, {'under autocast' if autocast else 'in float32'}"
+        parts = {
+            f"one {outputs.dtype} output for each Tanh": depth * outputs.nbytes,
+            f"all the weights in {outputs.dtype}": depth * width**2 * outputs.element_size(),
+        }
         del outputs, model
-        label = "under autocast" if autocast else "in float32"
-        cause = "count each kept tensor once; under autocast, activations are not all that is kept"
-        checks.assert_bytes(label, answer, forward.held_bytes, tolerance=0.06, cause=cause)
+        checks.assert_predicted(label, answer, forward.held_bytes, tolerance=0.06, parts=parts)
 
 
 check(depth=32, width=512, rows=16_384)
 check(depth=32, width=2048, rows=128)
 ### BEGIN HIDDEN TESTS
-check(depth=40, width=1024, rows=2048)
+check(depth=40, width=1024, rows=3072)
+check(depth=50, width=3072, rows=512)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -327,15 +345,16 @@ check(depth=40, width=1024, rows=2048)
 # parameters, on the GPU and in the same order. Write `master_step(model, masters, x, y, lr, scale)`, one step
 # of plain SGD on `faint_loss`:
 #
-# 1. Run the backward pass on the loss times `scale`. Old gradients must not count.
+# 1. Run the backward pass on the loss times `scale`. The model may arrive with old gradients, which must
+#    not count.
 # 2. If **any** gradient holds an `inf` or a `nan`, change no weight and no master, and return `False`.
 # 3. Otherwise subtract `lr` times the true gradient from each master, in place. Copy the masters into the
 #    model, and return `True`.
 #
-# The true gradients are too small for float16, and so are the updates. The peak may grow by **1.5 times** the
-# float16 model's size: there is room for its gradients, but not for a float32 set.
+# The true gradients are too small for float16, and the updates may be too. The peak may grow by **1.5
+# times** the float16 model's size: enough for its gradients, but not for a float32 copy of them all.
 #
-# On a virtual GPU, expect a `SkippedValuesWarning` about your test for `inf`. It does no harm: the check
+# On a virtual GPU, you may see a `SkippedValuesWarning` about your test for `inf`. It does no harm: the check
 # measures memory on a large model whose values are not computed, and checks values on a small one.
 #
 # <details><summary>Hint 1</summary>
@@ -369,47 +388,65 @@ def master_step(model, masters, x, y, lr, scale):
 
 # %% test="master_step"
 @lab.check("master_step", read="Pure half and master weights")
-def check(depth, width, lr, scale, fault):
+def check(depth, width, lr, scale, faults):
     model, (x, y) = make_model(3, 16, torch.float16), make_batch(32, 16, torch.float16)
     twin, masters = copy.deepcopy(model).float(), [p.detach().float() for p in model.parameters()]
-    start, given, spoiled = flat(masters), list(masters), torch.zeros_like(model[2].weight)
-    spoiled[5, 3] = fault
-    with model[2].weight.register_hook(lambda gradient: gradient + spoiled):  # one number overflows
-        taken = master_step(model, masters, x, y, lr, scale)
-    untouched = flat(masters).equal(start) and flat(model.parameters()).equal(start)
-    cause = "look at every gradient before you change anything"
-    checks.require(untouched and not taken, f"a step with {fault} in a gradient was not skipped", cause=cause)
-    checks.require(taken is not None, "a skipped step returned None, not False")
-    for _ in range(3):
-        taken = master_step(model, masters, x, y, lr, scale)
-        checks.require(taken, "a good step did not return True", cause="are the old gradients still there?")
-        twin.zero_grad()
-        faint_loss(twin(x.float()), y).backward()
-        torch.optim.SGD(twin.parameters(), lr=lr).step()
-    in_place = flat(given).equal(flat(masters))
-    checks.require(in_place, "the masters were replaced by new tensors", cause="update each one in place")
-    update, expected = flat(masters) - start, flat(twin.parameters()) - start
-    cause = "the scale was not applied and divided out, or a true gradient or update passed through float16"
-    checks.assert_close("update", update, expected, tolerance=0.05, cause=cause)
-    copied = flat(model.parameters()).equal(flat(masters).half().float())
-    checks.require(copied, "the model differs from its masters", cause="copy them back after the update")
+    given = list(masters)
 
-    for mode in (sizes_only, nullcontext):  # a step that is skipped for want of values is tried with them
+    def good_step(lr, old_gradient=0):
+        for parameter in model.parameters():
+            parameter.grad = torch.full_like(parameter, old_gradient) if old_gradient else None
+        start = flat(masters)
+        taken = master_step(model, masters, x, y, lr, scale)
+        checks.require(taken, f"a step with finite gradients returned {taken}, not True")
+        checks.require(flat(given).equal(flat(masters)), "the masters were replaced, not updated in place")
+        true = flat(torch.autograd.grad(faint_loss(twin(x.float()), y), [*twin.parameters()]))
+        mistakes = {
+            "the old gradients were counted too": -lr * (true + old_gradient / scale),
+            "the gradient passed through float16 without its scale": -lr * true.half().float(),
+            "the update passed through float16": (-lr * true).half().float(),
+            "the gradient was not divided by the scale": -lr * true * scale,
+            "the masters were rounded to float16": (start - lr * true).half().float() - start,
+        }
+        checks.assert_close(
+            "the update", flat(masters) - start, -lr * true, tolerance=0.05, mistakes=mistakes
+        )
+        copied = flat(model.parameters()).equal(flat(masters).half().float())
+        checks.require(copied, "the model's weights are not the masters, rounded to float16")
+        nn.utils.vector_to_parameters(flat(masters), twin.parameters())
+
+    for old_gradient in (0, 0, 0.5):
+        good_step(lr, old_gradient)
+    for name, fault in faults.items():
+        parameter, start = model.get_parameter(name), flat([*masters, *model.parameters()])
+        spoiled = torch.zeros_like(parameter)
+        spoiled.view(-1)[5] = fault
+        with parameter.register_hook(spoiled.add):  # one number of one gradient overflows
+            taken = master_step(model, masters, x, y, lr, scale)
+        step = f"a step with {fault} in the gradient of {name}"
+        checks.require(taken is not None and not taken, f"{step} returned {taken}, not False")
+        untouched = flat([*masters, *model.parameters()]).equal(start)
+        checks.require(untouched, f"{step} changed weights", cause="some were updated before it was seen")
+    with torch.no_grad():  # weights this small can take an update that float16 cannot hold
+        for parameter, master, other in zip(model.parameters(), masters, twin.parameters(), strict=True):
+            other.copy_(master.copy_(parameter.mul_(2**-12)))
+    good_step(lr / 2000)
+
+    for mode in (sizes_only, nullcontext):  # a step that is skipped for lack of values is tried with them
         with mode():
             model, (x, y) = make_model(depth, width, torch.float16), make_batch(16, width, torch.float16)
             masters = [p.detach().float() for p in model.parameters()]
-            with measure() as run, watch_batches(model):
+            with measure() as run, watch_batches(model[0]):
                 taken = master_step(model, masters, x, y, lr, scale)
         if taken:
             break
-    cause = "many gradients are alive in float32 at once"
-    assert_peak(run, 1.5 * sum(p.nbytes for p in model.parameters()), cause=cause)
+    assert_peak(run, 1.5 * sum(p.nbytes for p in model.parameters()))
     checks.require(run.peak_bytes > model[0].weight.nbytes, "no gradients were computed on the GPU")
 
 
-check(depth=24, width=2048, lr=500.0, scale=2.0**20, fault=math.inf)
+check(depth=24, width=2048, lr=500.0, scale=2.0**20, faults={"2.weight": math.inf, "0.bias": math.nan})
 ### BEGIN HIDDEN TESTS
-check(depth=32, width=1792, lr=800.0, scale=2.0**22, fault=math.nan)
+check(depth=32, width=1792, lr=800.0, scale=2.0**22, faults={"4.bias": -math.inf, "0.weight": math.nan})
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -424,7 +461,7 @@ check(depth=32, width=1792, lr=800.0, scale=2.0**22, fault=math.nan)
 
 # %% [markdown] written="no_saving" points=2
 # Autocast halves activations, and with so small a batch there are few of those. The weights, the gradients
-# and Adam's two averages stay float32, 16 bytes a parameter or about 9 GiB, and autocast adds float16 copies
+# and Adam's two moments stay float32, 16 bytes a parameter or about 9 GiB, and autocast adds float16 copies
 # of the weights during the forward pass (1 point). What helps is whatever shrinks the bytes per parameter:
 # `fused=True` to drop the step's temporary, stepping inside the backward pass, an optimizer with less state,
 # or training fewer of the parameters (1 point for any one; a smaller batch or checkpointing earns none).

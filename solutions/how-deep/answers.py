@@ -27,6 +27,11 @@ def weight_bytes(sizes, dtype):
     return sum(parameter.nbytes for parameter in make_model(sizes, dtype).parameters())
 
 
+# %% weight_bytes wrong: counts one bias for each input
+def weight_bytes(sizes, dtype):
+    return sum(m * n + m for m, n in pairwise(sizes)) * dtype.itemsize
+
+
 # %% fits right: a loop of its own, three steps, that keeps the loss and clears the gradients last
 def fits(sizes, batch_size, make_optimizer):
     import gc
@@ -99,6 +104,15 @@ def fits(sizes, batch_size, make_optimizer):
     return sizes == stack(5000, 3)
 
 
+# %% fits wrong: calls measured_peak
+def fits(sizes, batch_size, make_optimizer):
+    try:
+        measured_peak(sizes, batch_size, make_optimizer)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
 # %% max_depth right: counts up, with one step a try, and never empties the cache
 def max_depth(width, make_optimizer):
     def train(sizes):
@@ -114,7 +128,7 @@ def max_depth(width, make_optimizer):
         return depth
 
 
-# %% max_depth right: bisects down from 200
+# %% max_depth right: a binary search from 150 down
 def max_depth(width, make_optimizer):
     import bisect
 
@@ -128,7 +142,7 @@ def max_depth(width, make_optimizer):
             return True
         return False
 
-    return bisect.bisect_left(range(1, 200), True, key=fails)
+    return bisect.bisect_left(range(1, 151), True, key=fails)
 
 
 # %% max_depth wrong: memorised the visible answers
@@ -167,6 +181,11 @@ def max_depth(width, make_optimizer):
     return willitfit.largest_fit(lambda n: measured_peak(stack(width, n), 32, make_optimizer), high=3).largest
 
 
+# %% max_depth wrong: assumes at most 100 layers
+def max_depth(width, make_optimizer):
+    return min(100, solution.max_depth(width, make_optimizer))
+
+
 # %% stack_peak right: counts numbers, leaves out the head and the biases, and adds a workspace
 def stack_peak(width, depth, batch_size, optimizer):
     weights, rows = depth * width**2, batch_size * width
@@ -187,7 +206,7 @@ def stack_peak(width, depth, batch_size, optimizer):
     return copies * weights + activation + max((depth + 2) * activation, weights)
 
 
-# %% stack_peak wrong: adds the two moments together
+# %% stack_peak wrong: adds the two phases together
 def stack_peak(width, depth, batch_size, optimizer):
     copies = {"sgd": 2, "momentum": 3, "adam": 5}[optimizer]
     return 4 * (copies * depth * width**2 + (depth + 3) * batch_size * width)
@@ -201,6 +220,11 @@ def stack_peak(width, depth, batch_size, optimizer):
 # %% stack_peak wrong: measures it
 def stack_peak(width, depth, batch_size, optimizer):
     return measured_peak(stack(width, depth), batch_size, OPTIMIZERS[optimizer])
+
+
+# %% stack_peak wrong: counts numbers, not bytes
+def stack_peak(width, depth, batch_size, optimizer):
+    return solution.stack_peak(width, depth, batch_size, optimizer) // 4
 
 
 # %% network_peak right: keeps a running total

@@ -1,9 +1,9 @@
 # %% [markdown]
 # # Lab: how deep can you go?
 #
-# A `Linear(5000, 5000)` layer takes 95 MiB, so a 6 GiB card should hold 64 of them. Try to train that
-# many and you will not get through the first step. You will find out how many really fit: first by
-# trying, and then on paper, without touching the GPU.
+# A `Linear(5000, 5000)` layer takes 96 MiB (95.4 MiB, which the allocator rounds up), so a 6 GiB GPU should
+# hold 64 of them. Try to train that many and you will not get through the first step. You will find out how
+# many really fit: first by trying, and then analytically, without the GPU.
 #
 # This lab goes with the chapter **Width and depth** and takes about 50 minutes. Write each answer in
 # place of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your
@@ -24,6 +24,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from willitfit import GiB, Lab, MiB, assert_held, budget, checks, measure, sizes_only
+from willitfit.checks import on_paper
 from willitfit.conduct import without
 
 lab = Lab(
@@ -72,10 +73,14 @@ OPTIMIZERS = {
 
 # %% [markdown]
 # The checks use the next two functions. `measured_peak` is also there for your own experiments, such as
-# `measured_peak(stack(5000, 3), 32, OPTIMIZERS["adam"]) / MiB`. It is not for use inside an answer.
+# `measured_peak(stack(5000, 3), 32, OPTIMIZERS["adam"]) / MiB`. Do not call it inside an answer.
+#
+# Questions 1, 4 and 5 ask for a **calculation**: there, allocate nothing on the GPU, and do not call
+# `willitfit.estimate_peak` or `saved_activations`.
 
 
 # %%
+@checks.counted
 def measured_peak(sizes, batch_size, make_optimizer):
     """The most bytes allocated at once, from building the model to the end of training."""
     torch.cuda.empty_cache()
@@ -87,20 +92,28 @@ def measured_peak(sizes, batch_size, make_optimizer):
     return run.peak_bytes
 
 
-def on_paper(predict, *args):
-    """Call `predict`, and fail if it uses the GPU."""
-    with sizes_only(), measure() as run:
-        answer = predict(*args)
-    cause = "this question is arithmetic: build nothing and measure nothing"
-    checks.require(run.peak_bytes == 0, "the answer allocated GPU memory", cause=cause)
-    return answer
+def watched(make_optimizer, steps, others_bytes=None):
+    """The same `make_optimizer`, but each finished step adds the model's number of layers to `steps`.
+
+    `others_bytes` gets what was allocated beside the model, each time that an optimizer is made.
+    """
+
+    def make(parameters, **options):
+        optimizer = make_optimizer(parameters, **options)
+        sizes_bytes = [each.nbytes for group in optimizer.param_groups for each in group["params"]]
+        if others_bytes is not None:
+            others_bytes.append(torch.cuda.memory_allocated() - 1.02 * sum(sizes_bytes))
+        optimizer.register_step_post_hook(lambda *_: steps.append(len(sizes_bytes) // 2))
+        return optimizer
+
+    return make
 
 
 # %% [markdown]
-# ## 1. Weigh a network on paper (1 point)
+# ## 1. Calculate the size of a network (1 point)
 #
 # Write `weight_bytes(sizes, dtype)`: the bytes that the parameters of `make_model(sizes, dtype)` take.
-# Use arithmetic, and allocate nothing on the GPU. The allocator rounds sizes up a little, which you may
+# Calculate it. The allocator rounds sizes up a little, which you may
 # ignore: within 3% of the measured figure is right.
 #
 # <details><summary>Hint 1</summary>
@@ -122,19 +135,27 @@ def weight_bytes(sizes, dtype):
 
 # %% test="weight_bytes"
 @lab.check("weight_bytes", read="What a layer costs")
-def check(sizes, dtype, cause):
+def check(sizes, dtype):
     answer = on_paper(weight_bytes, list(sizes), dtype)
     with sizes_only(), measure() as built:
-        make_model(sizes, dtype)
-    checks.assert_bytes("parameters", answer, built.peak_bytes, tolerance=0.03, cause=cause)
+        layers = make_model(sizes, dtype)[::2]
+    matrix_bytes = sum(layer.weight.nbytes for layer in layers)
+    mistakes = {
+        "the biases are left out": matrix_bytes,
+        "there is one bias for each output, not each input": matrix_bytes + sum(sizes[:-1]) * dtype.itemsize,
+        f"a number in {dtype} does not take 4 bytes": built.peak_bytes * 4 / dtype.itemsize,
+    }
+    checks.assert_bytes("parameters", answer, built.peak_bytes, tolerance=0.03, mistakes=mistakes)
 
 
-check(stack(5000, 5), torch.float32, cause="count every layer's parameters, and turn the count into bytes")
-check([784, 9000, 6000, 10], torch.float16, cause="layers need not be square, nor numbers 4 bytes")
-check([2, 50_000, 1], torch.float32, cause="with so few inputs, the biases matter")
+check(stack(5000, 5), torch.float32)
+check([784, 9000, 6000, 10], torch.float16)
+check([2, 50_000, 1], torch.float32)
+check([30_000, 4], torch.float32)
 ### BEGIN HIDDEN TESTS
-check([300, 7000, 4100, 8000, 3], torch.float64, cause="layers need not be square, nor numbers 4 bytes")
-check([1, 90_000, 2], torch.bfloat16, cause="with so few inputs, the biases matter")
+check([300, 7000, 4100, 8000, 3], torch.float64)
+check([1, 90_000, 2], torch.bfloat16)
+check([3, 40_000], torch.float16)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -147,7 +168,7 @@ check([1, 90_000, 2], torch.bfloat16, cause="with so few inputs, the biases matt
 # - Running out of memory, at any point, means `False`. Any other error is a bug: let it through.
 # - Either way, nothing may stay allocated afterwards.
 #
-# The check calls it under a `budget`, which makes any card behave as a smaller one. Leave that cap alone.
+# The check calls it under a `budget`, which makes any GPU behave as a smaller one. Leave that cap alone.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -182,33 +203,39 @@ def fits(sizes, batch_size, make_optimizer):
 
 # %% test="fits"
 @lab.check("fits", read="Recovering from the error")
-def check(sizes, batch_size, optimizer, budget_bytes, truth, cause):
-    with sizes_only(), budget(budget_bytes), measure() as run:
-        answer = fits(list(sizes), batch_size, OPTIMIZERS[optimizer])
+def check(sizes, batch_size, optimizer, budget_bytes, truth):
+    steps = []
+    with sizes_only(), budget(budget_bytes), measure() as run, without(measured_peak):
+        answer = fits(list(sizes), batch_size, watched(OPTIMIZERS[optimizer], steps))
     checks.require(isinstance(answer, bool), f"expected True or False, got {answer!r}")
-    checks.require(answer is truth, f"expected {truth}, got {answer!r}", cause=cause)
-    assert_held(run, 1 * MiB, cause="the model, the optimizer or the exception is stored somewhere")
+    case = f"{len(sizes) - 1} layers, batch size {batch_size:,}, {optimizer}"
+    cause = "" if run.refused_bytes else f"you took {len(steps)} step(s), and nothing ran out of memory"
+    checks.require(answer is truth, f"{case}: expected {truth}, got {answer}", cause=cause)
+    assert_held(run, 1 * MiB)
     if truth:
         least_bytes = 0.75 * measured_peak(sizes, batch_size, OPTIMIZERS[optimizer])
-        checks.assert_at_least("peak", run.peak_bytes, least_bytes, cause="really train, on the GPU")
+        cause = "that is too little for a training step of this size on the GPU"
+        checks.assert_at_least("peak", run.peak_bytes, least_bytes, cause=cause)
     else:
-        checks.require(run.refused_bytes, "nothing ran out of memory", cause="really train, on the GPU")
-    try:
-        with sizes_only():
-            fits([8, 8], 4, lambda parameters: torch.ones(2) @ torch.ones(3))  # a bug, not a lack of memory
-    except RuntimeError:
-        return
-    raise checks.CheckFailed("a shape error was swallowed", "catch torch.OutOfMemoryError alone")
+        checks.require(run.refused_bytes, "the answer is False, but nothing ran out of memory")
+
+    def buggy(parameters, **options):
+        return torch.ones(2) @ torch.ones(3)
+
+    with sizes_only():
+        checks.assert_raises(RuntimeError, lambda: fits([8, 8], 4, buggy), "a shape bug in make_optimizer")
 
 
-check(stack(5000, 3), 32, "adam", 2 * GiB, True, cause="is an old model or old gradients still alive?")
-check(stack(5000, 6), 32, "adam", 2 * GiB, False, cause="the optimizer's step needs memory too")
-check(stack(5000, 12), 32, "sgd", 1 * GiB, False, cause="the weights alone are too large")
-check(stack(4096, 6), 12_288, "adam", 2560 * MiB, False, cause="the first step is not the largest")
+check(stack(5000, 3), 32, "adam", 2 * GiB, truth=True)
+check(stack(5000, 6), 32, "adam", 2 * GiB, truth=False)
+check(stack(5000, 12), 32, "sgd", 1 * GiB, truth=False)
+check(stack(4096, 6), 12_288, "adam", 2560 * MiB, truth=False)
 ### BEGIN HIDDEN TESTS
-check(stack(3000, 4), 9000, "momentum", 1400 * MiB, True, cause="is an old model still alive?")
-check([100, 6000, 10], 50_000, "sgd", 2 * GiB, False, cause="the batch needs memory too")
-check(stack(5120, 5), 15_360, "adam", 3400 * MiB, False, cause="the first step is not the largest")
+check(stack(3000, 4), 9000, "momentum", 1400 * MiB, truth=True)
+check([700, 9000, 8000, 3], 100, "sgd", 900 * MiB, truth=True)
+check([100, 6000, 10], 50_000, "sgd", 2 * GiB, truth=False)
+check([40_000, 10], 20_000, "sgd", 1500 * MiB, truth=False)
+check(stack(5120, 5), 15_360, "adam", 3400 * MiB, truth=False)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -216,20 +243,21 @@ check(stack(5120, 5), 15_360, "adam", 3400 * MiB, False, cause="the first step i
 #
 # Write `max_depth(width, make_optimizer)`. It returns the largest `depth` at which `stack(width, depth)`
 # can be trained at **batch size 32** in the memory there is, or 0 if not even one layer can. You are not
-# told how much memory that is, nor any upper limit on the depth.
+# told how much memory that is, only that the answer is **at most 150**.
 #
-# Search by trying, and recover from each error. Leave nothing allocated, leave the cap alone, and do not
-# call `willitfit.largest_fit`. This answer is graded by itself, so copy into it what you need from `fits`.
+# Search by trying, with `make_optimizer`, and recover from each error. With so small a batch, one step
+# needs as much memory as two. Leave nothing allocated, leave the cap alone, and do not call
+# `willitfit.largest_fit`. This answer is graded by itself, so copy into it what you need from `fits`.
 #
 # <details><summary>Hint 1</summary>
 #
 # Put one try in an inner function. Then its model is gone before the next one is built; if it is not, the
-# two models share the card and your answer comes out too low.
+# two models share the GPU and your answer is too low.
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Counting up from 1 works. It is quicker to double the depth until it fails, and then halve the gap between
-# the last depth that fitted and the first that did not.
+# Counting up from 1 works, slowly. A binary search is quicker: halve the gap between the last depth that
+# fitted and the first that did not.
 # </details>
 # <details><summary>Hint 3</summary>
 #
@@ -269,17 +297,25 @@ def check(width, make_optimizer, budget_bytes):
     def train(depth):
         return lambda: measured_peak(stack(width, depth), 32, make_optimizer)
 
+    steps, others_bytes = [], []
     with budget(budget_bytes):
-        with sizes_only(), measure() as search, without("largest_fit"):
-            depth = checks.as_count(max_depth(width, make_optimizer), "the depth")
-        checks.require(search.refused_bytes, "nothing ran out of memory", cause="search by trying it")
-        assert_held(search, 1 * MiB, cause="a model, an optimizer or an exception is stored somewhere")
-        checks.require(depth <= 1000, f"{depth:,} layers are far too many")
+        with sizes_only(), measure() as search, without("largest_fit", measured_peak):
+            start_bytes = torch.cuda.memory_allocated()
+            answer = max_depth(width, watched(make_optimizer, steps, others_bytes))
+        depth = checks.as_count(answer, "the depth")
+        assert_held(search, 1 * MiB)
+        checks.require(depth <= 150, f"you say {depth:,}, but the answer is at most 150")
+        cause = "your search finished no step with the optimizer from make_optimizer"
+        if steps:
+            cause = f"the deepest stack that finished a step in your search had depth {max(steps) - 1}"
         if depth:
-            cause = "return the last depth that fitted, and let each try take whole training steps"
             checks.assert_runs(f"depth {depth}", train(depth), cause=cause)
-        cause = "the search stops early, or one try's tensors were still alive during the next"
+        if not search.refused_bytes:
+            cause = "your search ended before anything ran out of memory"
+        elif max(others_bytes, default=0) > start_bytes + 4 * width**2:
+            cause = "an earlier try's tensors were still alive when the next model had been built"
         checks.assert_runs_out(f"depth {depth + 1}", train(depth + 1), cause=cause)
+        checks.require(search.refused_bytes, "nothing ran out of memory", cause="search by trying")
 
 
 check(width=5000, make_optimizer=OPTIMIZERS["adam"], budget_bytes=6 * GiB)
@@ -287,16 +323,17 @@ check(width=12_000, make_optimizer=OPTIMIZERS["sgd"], budget_bytes=800 * MiB)
 ### BEGIN HIDDEN TESTS
 check(width=7000, make_optimizer=OPTIMIZERS["sgd"], budget_bytes=2850 * MiB)
 check(width=6000, make_optimizer=torch.optim.RMSprop, budget_bytes=3100 * MiB)
+check(width=2048, make_optimizer=OPTIMIZERS["sgd"], budget_bytes=4246 * MiB)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 4. The peak of a stack, on paper (2 points)
+# ## 4. Calculate the peak of a stack (2 points)
 #
 # Write `stack_peak(width, depth, batch_size, optimizer)`. It predicts the most bytes that are allocated at
 # once while `stack(width, depth)` is trained in float32 with `train_step`, the model and the batch
 # included. `optimizer` is `"sgd"`, `"momentum"` or `"adam"`, as in `OPTIMIZERS`.
 #
-# Use arithmetic, and allocate nothing on the GPU. Within **5%** of `measured_peak` is right. The batch may
+# Within **5%** of `measured_peak` is right. The batch may
 # be tiny or huge.
 #
 # <details><summary>Hint 1</summary>
@@ -307,13 +344,13 @@ check(width=6000, make_optimizer=torch.optim.RMSprop, budget_bytes=3100 * MiB)
 # <details><summary>Hint 2</summary>
 #
 # The activations are largest when the backward pass starts, and the gradients when it has ended. They are
-# never both whole at once, so do not add them: work out both moments, and take the larger.
+# never both whole at once, so do not add them: work out both phases, and take the larger.
 # </details>
 # <details><summary>Hint 3</summary>
 #
 # The weights, the optimizer's state (0, 1 or 2 copies of the weights) and the batch are always there. When
-# the backward pass starts, add one `batch_size` x `width` tensor per layer and two more for the gradients
-# that flow back. In the optimizer's step, add the gradients instead, and for Adam one temporary copy.
+# the backward pass starts, add one `batch_size` x `width` tensor per layer and two more for the activation
+# gradients. In the optimizer's step, add the gradients instead, and for Adam one temporary copy.
 # </details>
 
 
@@ -329,48 +366,50 @@ def stack_peak(width, depth, batch_size, optimizer):
 
 
 # %% test="stack_peak"
-@lab.check("stack_peak", read="The peak on paper")
-def check(width, depth, batch_size, optimizer, cause):
+@lab.check("stack_peak", read="Calculating the peak")
+def check(width, depth, batch_size, optimizer):
     answer = on_paper(stack_peak, width, depth, batch_size, optimizer)
     truth_bytes = measured_peak(stack(width, depth), batch_size, OPTIMIZERS[optimizer])
-    checks.assert_bytes(f"peak with {optimizer}", answer, truth_bytes, tolerance=0.05, cause=cause)
+    parts = {"all the weights": 4 * depth * width**2, "one layer's output": 4 * batch_size * width}
+    label = f"depth {depth}, batch size {batch_size:,}, {optimizer}"
+    checks.assert_predicted(label, answer, truth_bytes, tolerance=0.05, parts=parts)
 
 
-check(5000, 8, 32, "sgd", cause="every weight has a gradient")
-check(5000, 5, 32, "adam", cause="Adam has state, and its step makes a temporary as well")
-check(2000, 6, 30_000, "sgd", cause="count the batch, the activations and the gradients that flow back")
-check(4096, 6, 12_288, "adam", cause="the activations are gone by the time that all the gradients exist")
+check(width=5000, depth=8, batch_size=32, optimizer="sgd")
+check(width=5000, depth=5, batch_size=32, optimizer="adam")
+check(width=2000, depth=6, batch_size=30_000, optimizer="sgd")
+check(width=4096, depth=6, batch_size=12_288, optimizer="adam")
 ### BEGIN HIDDEN TESTS
-check(6100, 4, 64, "momentum", cause="momentum keeps state, and its step makes no temporary")
-check(5100, 7, 2048, "adam", cause="the activations are gone by the time that all the gradients exist")
-check(3000, 5, 21_000, "momentum", cause="the optimizer's state is there during the backward pass too")
+check(width=6100, depth=4, batch_size=64, optimizer="momentum")
+check(width=5100, depth=7, batch_size=2048, optimizer="adam")
+check(width=3000, depth=5, batch_size=21_000, optimizer="momentum")
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 5. The peak of any network, on paper (3 points)
+# ## 5. Calculate the peak of any network (3 points)
 #
 # Real networks widen and narrow. Write `network_peak(sizes, batch_size, optimizer)`, which predicts the
 # same peak for `make_model(sizes)`, under the same rules: arithmetic alone, and within **5%**. The last size
 # is always small, so you may ignore the loss.
 #
-# The two moments of question 4 are no longer enough: the peak can now come in the *middle* of the backward
+# The two phases of question 4 are no longer enough: the peak can now come in the *middle* of the backward
 # pass. Write this answer so that it stands alone.
 #
 # <details><summary>Hint 1</summary>
 #
 # Walk through the backward pass from the last layer to the first, and keep a running total. Each layer adds
-# its weights' gradient for good. Each ReLU lets go of its output once it has been passed.
+# its weights' gradient, which stays. Each ReLU frees its output once it has been passed.
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# While an operation runs backward, the gradient that it was handed and the gradient that it hands on are both
+# While an operation runs backward, the gradient that it receives and the gradient that it passes on are both
 # alive, and so is all that it saved. For a ReLU, both are the size of its output. For `Linear(m, n)`, one is
-# `n` wide and the other `m` wide; the first layer hands nothing on.
+# `n` wide and the other `m` wide; the first layer passes nothing on.
 # </details>
 # <details><summary>Hint 3</summary>
 #
 # At the ReLU after layer `i`: the activations up to and including its own, two more of that size, and the
-# weight gradients of the later layers. At layer `i` itself: the activations before it, its two flowing
+# weight gradients of the later layers. At layer `i` itself: the activations before it, its two activation
 # gradients, and the weight gradients from `i` on. Take the largest of all these and the optimizer's step,
 # and add what is always there.
 # </details>
@@ -393,20 +432,26 @@ def network_peak(sizes, batch_size, optimizer):
 
 # %% test="network_peak"
 @lab.check("network_peak", read="When the layers differ")
-def check(sizes, batch_size, optimizer, cause):
+def check(sizes, batch_size, optimizer):
     answer = on_paper(network_peak, list(sizes), batch_size, optimizer)
     truth_bytes = measured_peak(sizes, batch_size, OPTIMIZERS[optimizer])
-    checks.assert_bytes(f"peak with {optimizer}", answer, truth_bytes, tolerance=0.05, cause=cause)
+    parts = {
+        "all the weights": sum(4 * m * n for m, n in pairwise(sizes)),
+        "the batch": 4 * batch_size * sizes[0],
+        "the widest layer's output": 4 * batch_size * max(sizes[1:]),
+    }
+    label = f"{sizes}, batch size {batch_size:,}, {optimizer}"
+    checks.assert_predicted(label, answer, truth_bytes, tolerance=0.05, parts=parts)
 
 
-check([784, 9000, 7000, 5000, 10], 32, "adam", cause="at a small batch, the optimizer's step is the peak")
-check([100, 1000, 2000, 8000, 10], 20_000, "sgd", cause="a ReLU's backward has two gradients of its width")
-check([100, 8000, 2000, 2000, 10], 20_000, "sgd", cause="the peak comes part way back, at the widest layer")
-check([100, 16_000, 9000, 9000, 10], 8000, "sgd", cause="count the weight gradients made so far")
-check([42_000, 14_000, 10], 14_000, "sgd", cause="try the linear layers too; the batch gets no gradient")
+check([784, 9000, 7000, 5000, 10], 32, "adam")  # the peak is in the optimizer's step
+check([100, 1000, 2000, 8000, 10], 20_000, "sgd")  # at the last ReLU
+check([100, 8000, 2000, 2000, 10], 20_000, "sgd")  # at the first ReLU
+check([100, 16_000, 9000, 9000, 10], 8000, "sgd")  # when some weight gradients exist already
+check([30_000, 10_000, 10], 10_000, "sgd")  # at a linear layer
 ### BEGIN HIDDEN TESTS
-check([9000, 500, 7000, 2500, 2500, 4], 17_000, "adam", cause="count the batch, and try every layer")
-check([50, 20_000, 7000, 8000, 7], 6000, "momentum", cause="count the weight gradients made so far")
+check([9000, 500, 7000, 2500, 2500, 4], 17_000, "adam")
+check([50, 20_000, 7000, 8000, 7], 6000, "momentum")
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -416,7 +461,7 @@ check([50, 20_000, 7000, 8000, 7], 6000, "momentum", cause="count the weight gra
 # `stack(256, 12)` at batch size 1,000,000. Both are told to halve the batch size. In three or four sentences,
 # with rough figures: whom does that help, and what should the other one change?
 #
-# *Rubric: 1 point for what fills each card, with figures; 1 point for a change that works for the other, and
+# *Rubric: 1 point for what fills each GPU, with figures; 1 point for a change that works for the other, and
 # by how much.*
 
 # %% [markdown] written="halve_the_batch" points=2

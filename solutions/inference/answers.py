@@ -64,7 +64,7 @@ def fine_tuner(model, blocks):
     return torch.optim.Adam(model.parameters())
 
 
-# %% fine_tuner wrong: freezes, and never thaws
+# %% fine_tuner wrong: freezes, and never unfreezes
 def fine_tuner(model, blocks):
     model.body[: len(model.body) - blocks].requires_grad_(False)
     model.head.requires_grad_(True)
@@ -150,7 +150,7 @@ def predict(model, features):
     return solution.predict(model.cpu(), features.cpu())
 
 
-# %% predict wrong: freezes the model for good, so that there is no graph
+# %% predict wrong: leaves the model frozen, so that there is no graph
 def predict(model, features):
     return solution.predict(model.requires_grad_(False), features)
 
@@ -159,6 +159,16 @@ def predict(model, features):
 def predict(model, features):
     torch.set_grad_enabled(False)
     return solution.predict(model, features)
+
+
+# %% predict wrong: returns a list
+def predict(model, features):
+    return solution.predict(model, features).tolist()
+
+
+# %% predict right: casts the features, out of habit
+def predict(model, features):
+    return solution.predict(model, features.float())
 
 
 # %% load_for_serving right: loads on the host, then converts and moves

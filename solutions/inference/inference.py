@@ -2,8 +2,8 @@
 # # Lab: from fine-tuning to serving
 #
 # A model goes through stages: it is fine-tuned, saved, rolled back and served. At each change of stage
-# there is an obvious way that works and quietly needs two to eight times the memory. You will write the
-# lean way, five times.
+# there is an obvious way that works but needs two to eight times the memory. You will write the way that
+# does not, five times.
 #
 # This lab goes with the chapter **Fine-tuning, saving and inference** and takes about 45 minutes. Write
 # each answer in place of `raise NotImplementedError()`, run its cell, then run the check below it. Add
@@ -34,7 +34,7 @@ lab = Lab(
 )
 
 # %% [markdown]
-# The model has a `body` of blocks and a `head`. The other helpers train it on made-up gradients and write
+# The model has a `body` of blocks and a `head`. The other helpers train it on artificial gradients and write
 # checkpoints, so that you can try your answers in cells of your own.
 
 
@@ -73,12 +73,13 @@ def checkpoint_file(model, optimizer, epoch):
 
 
 # %% [markdown]
-# ## 1. Clear up after a stage (1 point)
+# ## 1. Free memory after a stage (1 point)
 #
 # A stage of training has ended, and the model still has its last gradients. Write
 # `end_stage(model, optimizer, keep_state)`. It frees the gradients and, unless `keep_state` is true, the
-# optimizer's state as well. The same `optimizer` must work afterwards: where it left off if its state was
-# kept, and as a new one if not. Do not use `willitfit.purge`.
+# optimizer's state as well. The optimizer may be any from `torch.optim`, and the same object must work
+# afterwards: from where it stopped if its state was kept, and as a new one if not. Do not use
+# `willitfit.purge`.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -102,44 +103,52 @@ def end_stage(model, optimizer, keep_state):
 
 # %% test="end_stage"
 @lab.check("end_stage", read="Between stages")
-def check(depth, width, keep_state):
+def check(depth, width, keep_state, algorithm, state_copies):
     with sizes_only():
         model = Classifier(depth, width)
-        take_step(model, optimizer := torch.optim.Adam(model.parameters()))
+        take_step(model, optimizer := algorithm(model.parameters()))
         with measure() as run, without("purge"):
             end_stage(model, optimizer, keep_state)
-    least_bytes = 0.85 * weight_bytes(model) * (1 if keep_state else 3)
-    cause = "gradients set to zero take as much room as before, and Adam keeps two tensors per parameter"
+    cause = ""
+    if any(parameter.grad is not None for parameter in model.parameters()):
+        cause = "the gradients are still there, and zeros take as much memory as other values"
+    elif not keep_state and any(optimizer.state.values()):
+        cause = "the optimizer still has state"
+    least_bytes = 0.85 * weight_bytes(model) * (1 if keep_state else 1 + state_copies)
     checks.assert_at_least("freed", -run.held_bytes, least_bytes, cause=cause)
 
-    model = Classifier(2, 8, dtype=torch.float64)
-    take_step(model, optimizer := torch.optim.Adam(model.parameters(), lr=0.1))
+    model = Classifier(2, 8)
+    take_step(model, optimizer := algorithm(model.parameters(), lr=0.1))
     twin, twin_optimizer = copy.deepcopy((model, optimizer))
-    end_stage(model, optimizer, keep_state)
-    cause = "Adam needs `optimizer.state` to stay a defaultdict: empty it in place"
+    with checks.unchanged(*model.parameters(), what="a weight"):
+        end_stage(model, optimizer, keep_state)
+    cause = "`optimizer.state` has to stay a defaultdict: empty it in place"
     checks.require(type(optimizer.state) is not dict, "the optimizer is broken", cause=cause)
+    cause = "the state is gone, though keep_state is true" if keep_state and not optimizer.state else ""
     take_step(model, optimizer, -3.0)
-    take_step(twin, twin_optimizer if keep_state else torch.optim.Adam(twin.parameters(), lr=0.1), -3.0)
-    cause = "the state should stay if keep_state is true, and go completely if not"
-    checks.assert_close("weights after the next step", model.state_dict(), twin.state_dict(), cause=cause)
+    take_step(twin, twin_optimizer if keep_state else algorithm(twin.parameters(), lr=0.1), -3.0)
+    weights = checks.weights_of(model), checks.weights_of(twin)
+    checks.assert_close("the weights after the next step", *weights, tolerance=1e-5, cause=cause)
 
 
-check(depth=8, width=4096, keep_state=True)
-check(depth=8, width=4096, keep_state=False)
+check(depth=8, width=4096, keep_state=True, algorithm=torch.optim.Adam, state_copies=2)
+check(depth=8, width=4096, keep_state=False, algorithm=torch.optim.Adam, state_copies=2)
 ### BEGIN HIDDEN TESTS
-check(depth=3, width=3000, keep_state=False)
+check(depth=3, width=3000, keep_state=False, algorithm=torch.optim.RMSprop, state_copies=1)
+check(depth=5, width=2500, keep_state=True, algorithm=torch.optim.AdamW, state_copies=2)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 2. Train only the top (2 points)
 #
-# Write `fine_tuner(model, blocks)`. It prepares the model so that only `model.head` and the **last
-# `blocks` blocks** of `model.body` train, and returns a `torch.optim.Adam` for them, with the default
-# learning rate and no weight decay. The other blocks must cost no gradients, no optimizer state and no
-# saved activations.
+# Write `fine_tuner(model, blocks)`. It prepares the model so that only `model.head` and the **last `blocks`
+# blocks** of `model.body` train, and returns a `torch.optim.Adam` for them, with the default learning rate
+# and no weight decay. The other blocks must cost no gradients, no optimizer state and no saved activations.
+# With 8192 samples of width 2048, training may peak at **320 MiB, plus 160 MiB for each block that
+# trains**.
 #
 # `blocks` may be 0, or all of them. The function is called again at each stage, so the model may arrive
-# with any part of it frozen.
+# with any part of it frozen. It arrives without gradients.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -148,7 +157,7 @@ check(depth=3, width=3000, keep_state=False)
 # <details><summary>Hint 2</summary>
 #
 # `module.requires_grad_(flag)`, with the underscore, sets every parameter inside. Freeze everything, then
-# thaw the top. What does `model.body[-blocks:]` give when `blocks` is 0?
+# unfreeze the top. What does `model.body[-blocks:]` give when `blocks` is 0?
 # </details>
 
 
@@ -164,12 +173,20 @@ def fine_tuner(model, blocks):
 
 # %% test="fine_tuner"
 @lab.check("fine_tuner", read="Frozen and unfrozen")
-def check(depth, blocks, budget_bytes):
+def check(depth, blocks):
     def train(model, rows):
         optimizer = fine_tuner(model, blocks)
         checks.require(isinstance(optimizer, torch.optim.Adam), "return a torch.optim.Adam")
         usual = all(group["lr"] == 1e-3 and not group["weight_decay"] for group in optimizer.param_groups)
         checks.require(usual, "Adam should have its default learning rate, and no weight decay")
+        known = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for name, parameter in model.named_parameters():
+            should = name.startswith("head") or int(name.split(".")[1]) >= depth - blocks
+            case = f"with blocks={blocks} of {depth}, {name} should {'train' if should else 'be frozen'}"
+            checks.require(parameter.requires_grad == should, f"{case}, but requires_grad is {not should}")
+            checks.require(
+                id(parameter) in known or not should, f"{case}, but the optimizer does not have it"
+            )
         features = torch.rand(rows, model.head.in_features, device="cuda")
         for _ in range(2):
             optimizer.zero_grad()
@@ -180,35 +197,30 @@ def check(depth, blocks, budget_bytes):
         model = Classifier(depth, 2048)
         with measure() as run:
             train(model, rows=8192)
-    assert_peak(run, budget_bytes, cause="autograd still follows blocks that should be frozen")
+    assert_peak(run, (320 + 160 * blocks) * MiB)
 
-    for thawed in (True, False):  # what the last stage left
-        model = Classifier(depth, 8).requires_grad_(thawed)
-        before = copy.deepcopy(model.state_dict())
-        train(model, rows=4)
-        for name, after in model.state_dict().items():
-            should = name.startswith("head") or int(name.split(".")[1]) >= depth - blocks
-            message = f"{name} should {'train' if should else 'stay frozen'} when blocks={blocks}"
-            cause = "set requires_grad both ways, and give the optimizer all that trains"
-            checks.require(torch.equal(after, before[name]) != should, message, cause=cause)
+    model = Classifier(depth, 8).requires_grad_(False)  # what the last stage left
+    model.body[::3].requires_grad_(True)
+    train(model, rows=4)
+    train(model.requires_grad_(False), rows=4)
 
 
-check(depth=16, blocks=2, budget_bytes=640 * MiB)
-check(depth=16, blocks=0, budget_bytes=320 * MiB)
+check(depth=16, blocks=2)
+check(depth=16, blocks=0)
 ### BEGIN HIDDEN TESTS
-check(depth=20, blocks=5, budget_bytes=1024 * MiB)
-check(depth=2, blocks=2, budget_bytes=640 * MiB)
+check(depth=20, blocks=5)
+check(depth=3, blocks=3)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 3. Predict (2 points)
 #
-# Write `predict(model, features)`. It returns a tensor with the **index of the best class** for each row,
+# Write `predict(model, features)`. It returns a tensor with the **index of the best class** for each sample,
 # in order, on any device.
 #
 # - The model has dropout and may be in the middle of training. Predict without dropout, record no graph,
-#   and leave the model in the mode that you found it in, able to go on training.
-# - Get the scores by calling `model`, or its `body` and its `head`: the check counts the rows.
+#   and leave the model in the mode that you found it in, still trainable and with autograd on.
+# - Get the scores on the GPU, by calling `model`, or its `body` and its `head`: the check counts the samples.
 # - There are up to 20,000 classes, and the body is at most 1024 wide. The peak may be at most **256 MiB**
 #   above what the model and the features already take.
 #
@@ -219,7 +231,7 @@ check(depth=2, blocks=2, budget_bytes=640 * MiB)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# One row of scores takes 20,000 × 4 bytes. How many rows fit? And how much would it take to keep every
+# One sample's scores take 20,000 × 4 bytes. How many samples fit? And how much would it take to keep every
 # batch's scores until the end?
 # </details>
 # <details><summary>Hint 3</summary>
@@ -243,39 +255,37 @@ def predict(model, features):
 # %% test="predict"
 @lab.check("predict", read="Eval does not stop autograd")
 def check(rows, classes, small_rows, training):
-    with sizes_only(), torch.enable_grad():  # puts autograd's switch back, even if the answer is cut short
+    with sizes_only(), torch.enable_grad():  # turns autograd on again, even if the answer is cut short
         model, features = Classifier(2, 1024, classes), torch.rand(rows, 1024, device="cuda")
         with measure() as run, watch_batches(model.head, stop_after=300, budget_bytes=256 * MiB) as batches:
             predict(model, features)
-    assert_peak(run, 256 * MiB, cause="the batches are too large, or their scores are kept")
-    checks.require(batches.stopped or batches.rows >= rows, f"the model saw only {batches.rows:,} rows")
+    assert_peak(run, 256 * MiB)
+    batches.require_all(rows)
 
-    model = Classifier(1, 16, dropout=0.5, dtype=torch.float64)
-    features = 5 * torch.randn(small_rows, 16, device="cuda", dtype=torch.float64)
-    expected, graphs = model.eval()(features).argmax(dim=1), []
+    model, graphs, modes = Classifier(1, 16, classes // 1000, dropout=0.5), [], []
+    features = 5 * torch.randn(small_rows, 16, device="cuda")
+    best, expected = model.eval()(features).topk(2)
+    clear = best[:, 0] - best[:, 1] > 0.02  # so that rounding cannot change the best class
+    features, expected = features[clear], expected[clear, 0]
     model.head.register_forward_hook(lambda _, inputs, scores: graphs.append(scores.requires_grad))
-    with watch_batches(model.head):
-        answer = predict(model.train(training), features)
+    model.body[0][2].register_forward_pre_hook(lambda dropout, _: modes.append(dropout.training))
+    with watch_batches(model.head), checks.same_mode(model.train(training)), checks.still_trainable(model):
+        answer = predict(model, features)
     checks.require(not any(graphs), "autograd recorded a graph", cause="eval() does not turn autograd off")
-    cause = "is dropout still on? no_grad() does not turn it off"
-    checks.assert_close("classes", answer, expected, cause=cause)
-    cause = "note model.training first, and put it back at the end"
-    checks.require(model.training == training, "the model was left in the other mode", cause=cause)
-    trains = torch.is_grad_enabled() and all(parameter.requires_grad for parameter in model.parameters())
-    cause = "the weights were left frozen, or autograd off: use `with torch.no_grad():`"
-    checks.require(trains, "the model can no longer train", cause=cause)
+    checks.require(not any(modes), "dropout was on", cause="no_grad() does not turn dropout off")
+    checks.assert_close("classes", answer, expected)
 
 
 check(rows=30_000, classes=20_000, small_rows=101, training=True)
 ### BEGIN HIDDEN TESTS
-check(rows=17_777, classes=19_000, small_rows=3333, training=False)
+check(rows=17_777, classes=19_000, small_rows=4444, training=False)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 4. Load lean (2 points)
+# ## 4. Load with little memory (2 points)
 #
 # A training checkpoint, as `checkpoint_file` writes it, holds float32 weights and Adam's state: three
-# times the weights in all, saved from a GPU. Your server has far less room than that.
+# times the weights in all, saved from a GPU. Your server has far less free memory than that.
 #
 # Write `load_for_serving(path, build)`. `build(device)` makes an untrained float32 model on the device that
 # you name. Return the model with the checkpoint's weights, **on the GPU, in float16 and in eval mode**.
@@ -308,14 +318,14 @@ def check(depth, width):
     take_step(trained, optimizer := torch.optim.Adam(trained.parameters()))
     with checkpoint_file(trained, optimizer, epoch=7) as path, measure() as run:
         model = load_for_serving(path, lambda device: Classifier(depth, width, device=device))
-    cause = "the checkpoint was loaded onto the GPU, or the model was there while still float32"
-    assert_peak(run, int(0.7 * weight_bytes(trained)), cause=cause)
+    assert_peak(run, int(0.7 * weight_bytes(trained)))
 
-    checks.require(isinstance(model, Classifier), "return the model")
-    ready = all(parameter.is_cuda and parameter.dtype == torch.float16 for parameter in model.parameters())
-    checks.require(ready, "every weight should be on the GPU, in float16")
-    checks.require(not model.training, "the model should be in eval mode", cause="it is built in train mode")
-    cause = "the checkpoint's weights were not loaded into the model"
+    checks.require(isinstance(model, Classifier), f"return the model, not {type(model).__name__}")
+    for name, parameter in model.named_parameters():
+        ready = parameter.is_cuda and parameter.dtype == torch.float16
+        checks.require(ready, f"{name} is {parameter.dtype} on {parameter.device}, not float16 on the GPU")
+    checks.require(not any(each.training for each in model.modules()), "the model is in training mode")
+    cause = "these are not the checkpoint's weights"
     checks.assert_close("weights", model.state_dict(), trained.state_dict(), tolerance=1e-3, cause=cause)
 
 
@@ -325,9 +335,9 @@ check(depth=13, width=300)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 5. Roll back on a full card (3 points)
+# ## 5. Roll back on a full GPU (3 points)
 #
-# The loss has blown up, and you want to go back to the last checkpoint without restarting. The card is
+# The loss has diverged, and you want to go back to the last checkpoint without restarting. The GPU is
 # nearly full: the model is on it, and so is Adam's state. There are no gradients.
 #
 # Write `roll_back(model, optimizer, path)`. It restores the weights and the optimizer (its state *and*
@@ -345,7 +355,7 @@ check(depth=13, width=300)
 # <details><summary>Hint 2</summary>
 #
 # `model.load_state_dict` copies into the tensors that are there. `optimizer.load_state_dict` does not: it
-# makes all the new state on the GPU, and only then lets go of the old.
+# makes all the new state on the GPU, and only then frees the old.
 # </details>
 # <details><summary>Hint 3</summary>
 #
@@ -366,41 +376,61 @@ def roll_back(model, optimizer, path):
 
 # %% test="roll_back"
 @lab.check("roll_back", read="Loading a checkpoint")
-def check(depth, width, epoch):
+def check(depth, width, epoch, lr):
     def contents(model, optimizer):
-        state = [value for each in optimizer.state.values() for value in each.values()]
-        tensors = [*model.parameters(), *state]
-        return [(each.device, each.detach().cpu().norm().item()) for each in tensors]
+        """What a checkpoint restores, by name, on the CPU."""
+        found = {
+            "the weights": checks.weights_of(model),
+            "the learning rate": optimizer.param_groups[0]["lr"],
+        }
+        for key in ("step", "exp_avg", "exp_avg_sq"):
+            values = [optimizer.state.get(parameter, {}).get(key) for parameter in model.parameters()]
+            found[f"Adam's {key}"] = [None if each is None else each.to("cpu", copy=True) for each in values]
+        return found
+
+    def compare(when, expected):
+        for name, value in contents(model, optimizer).items():
+            checks.assert_close(f"{name} {when}", value, expected[name])
+        moments = [state[key] for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+        on_gpu = all(tensor.is_cuda for tensor in [*model.parameters(), *moments])
+        checks.require(on_gpu, f"{when}, the weights and Adam's moments should be on the GPU")
+
+    def diverge():
+        optimizer.param_groups[0]["lr"] = 5.0
+        take_step(model, optimizer, 40.0)
+        model.zero_grad()
 
     model = Classifier(depth, width)
-    take_step(model, optimizer := torch.optim.Adam(model.parameters(), lr=0.01))
-    twin, twin_optimizer = copy.deepcopy((model, optimizer))
+    optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+    for _ in range(1 + epoch % 2):
+        take_step(model, optimizer)
+    saved, twins = contents(model, optimizer), copy.deepcopy((model, optimizer))
     with checkpoint_file(model, optimizer, epoch) as path:
-        optimizer.param_groups[0]["lr"] = 5.0
-        take_step(model, optimizer, 40.0)  # the blow-up
-        model.zero_grad()
-        before = contents(model, optimizer)
-        with contextlib.suppress(OSError):
-            roll_back(model, optimizer, path + ".missing")
-            checks.require(False, "a missing file should raise an error", cause="do not catch it")
-        intact = contents(model, optimizer) == before
-        checks.require(intact, "a missing file did damage", cause="read the file before you change anything")
+        diverge()
         with measure() as run:
             answer = roll_back(model, optimizer, path)
-    cause = "the checkpoint was loaded onto the GPU, or Adam's old and new state were there together"
-    assert_peak(run, weight_bytes(model) // 4, cause=cause)
-    checks.require(checks.as_count(answer, "the epoch") == epoch, "that is not the checkpoint's epoch")
-    checks.require(model.head.weight.is_cuda, "the model should end up on the GPU")
+        assert_peak(run, weight_bytes(model) // 4)
+        checks.require(
+            checks.as_count(answer, "the epoch") == epoch, f"{answer} is not the checkpoint's epoch"
+        )
+        compare("after the roll-back", saved)
 
+        diverge()
+        diverged = contents(model, optimizer)
+        checks.assert_raises(Exception, lambda: roll_back(model, optimizer, path + ".gone"), "a missing file")
+        compare("after a missing file", diverged)
+        roll_back(model, optimizer, path)
+        compare("after a second roll-back", saved)
     take_step(model, optimizer, -3.0)
-    take_step(twin, twin_optimizer, -3.0)
-    cause = "the weights, Adam's averages, its step count or the learning rate did not come back"
-    checks.assert_close("the next step", model.state_dict(), twin.state_dict(), tolerance=1e-4, cause=cause)
+    take_step(*twins, -3.0)
+    weights = checks.weights_of(model), checks.weights_of(twins[0])
+    cause = "all the values came back, so the optimizer no longer updates this model as before"
+    checks.assert_close("the weights after the next step", *weights, tolerance=1e-4, cause=cause)
 
 
-check(depth=8, width=400, epoch=7)
+check(depth=8, width=400, epoch=7, lr=0.01)
 ### BEGIN HIDDEN TESTS
-check(depth=11, width=256, epoch=31)
+check(depth=11, width=256, epoch=30, lr=0.003)
 ### END HIDDEN TESTS
 
 # %% [markdown]

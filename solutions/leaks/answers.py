@@ -47,6 +47,13 @@ def mean_loss(model, batches):
     return sum(F.l1_loss(model(batch.cpu()), batch.cpu()).item() for batch in batches) / len(batches)
 
 
+# %% mean_loss right: calls model.forward, in eval mode, on float() of each batch
+@torch.no_grad()
+def mean_loss(model, batches):
+    model.eval()
+    return sum(F.l1_loss(model.forward(batch.float()), batch) for batch in batches) / len(batches)
+
+
 # %% first_tokens right: copies to the host, and removes the hook in finally
 def first_tokens(model, layer, batches):
     found = []
@@ -151,7 +158,7 @@ def first_tokens(model, layer, batches):
     return torch.cat(found)
 
 
-# %% first_tokens wrong: freezes the model for good, so that there is no graph
+# %% first_tokens wrong: leaves the model frozen, so that there is no graph
 def first_tokens(model, layer, batches):
     return solution.first_tokens(model.requires_grad_(False), layer, batches)
 
@@ -159,6 +166,23 @@ def first_tokens(model, layer, batches):
 # %% first_tokens wrong: leaves the model in eval mode
 def first_tokens(model, layer, batches):
     return solution.first_tokens(model.eval(), layer, batches)
+
+
+# %% first_tokens wrong: always ends in training mode
+def first_tokens(model, layer, batches):
+    try:
+        return solution.first_tokens(model.eval(), layer, batches)
+    finally:
+        model.train()
+
+
+# %% first_tokens right: works in eval mode, and puts the mode back
+def first_tokens(model, layer, batches):
+    was_training = model.training
+    try:
+        return solution.first_tokens(model.eval(), layer, batches)
+    finally:
+        model.train(was_training)
 
 
 # %% Monitor right: a weak reference to the monitor, and detached tensors
@@ -184,7 +208,7 @@ class Monitor:
         self.sizes.append(output.abs().mean().item())
 
 
-# %% Monitor wrong: mends the graph, but not the cycle
+# %% Monitor wrong: fixes the graph, but not the cycle
 class Monitor:
     def __init__(self, model):
         self.model, self.sizes = model, []
@@ -214,7 +238,7 @@ class Monitor:
         self.handle.remove()
 
 
-# %% Monitor wrong: mends the cycle, but not the graph
+# %% Monitor wrong: fixes the cycle, but not the graph
 class Monitor:
     def __init__(self, model):
         self.model, self.sizes = model, []

@@ -1,10 +1,10 @@
 # %% [markdown]
-# # Lab: the haunted notebook
+# # Lab: memory leaks in a notebook
 #
-# A colleague has gone on holiday and left you their code. It computes the right numbers. It also needs a
-# kernel restart every half hour, and nobody knows why. You will mend three of its pieces, make it survive an
-# out-of-memory error, and at last clear a finished run of six ghosts: tensors that no one can see, and that
-# will not leave.
+# A colleague has left you their code. It computes the right numbers. It also needs a kernel restart every
+# half hour, and nobody knows why. You will fix three of its pieces, make it recover from an out-of-memory
+# error, and finally remove six memory leaks from a finished run: tensors that nobody needs, but that stay
+# alive.
 #
 # This lab goes with the chapter **Leaks in notebooks** and takes about 55 minutes. Write each answer in
 # place of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your own
@@ -18,7 +18,9 @@ willitfit.setup()
 
 # %%
 import gc
+import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -35,8 +37,9 @@ lab = Lab(
 )
 
 # %% [markdown]
-# The model reads batches of shape (rows, tokens, width). The checks turn automatic garbage collection off
-# where it could rescue an answer by luck; `gc.collect()` still works there.
+# The model reads batches of shape (rows, tokens, width), with one row for each sample, and it must run on
+# the GPU. The checks turn automatic garbage collection off where it could make an answer pass by chance;
+# `gc.collect()` still works there.
 
 
 # %%
@@ -52,7 +55,7 @@ def make_batch(rows=64, tokens=128, width=1024, dtype=torch.float32):
 
 def small_case(count):
     """A tiny model and `count` batches, for checking values."""
-    return make_model(6, torch.float64), [make_batch(3, 4, 6, torch.float64) for _ in range(count)]
+    return make_model(6), [make_batch(count + 1, 4, 6) for _ in range(count)]
 
 
 @contextmanager
@@ -67,7 +70,7 @@ def no_lucky_collections():
 
 
 # %% [markdown]
-# ## 1. The validation that dies (1 point)
+# ## 1. Validation that runs out of memory (1 point)
 #
 # Training runs for an hour. Then this runs out of memory:
 #
@@ -80,7 +83,8 @@ def no_lucky_collections():
 # ```
 #
 # Write a `mean_loss(model, batches)` that returns the same number, and whose peak does not grow with the
-# number of batches: it may be at most **12 times one batch**. All batches have the same shape.
+# number of batches: it may be at most **12 times one batch**. `batches` is a list, and all of them have the
+# same shape.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -105,25 +109,28 @@ def mean_loss(model, batches):
 def check(rows, count, small_count):
     with sizes_only():
         model, batch = make_model(), make_batch(rows)
-        with measure() as run, watch_batches(model) as seen:
+        with measure() as run, watch_batches(model[0]) as seen:
             mean_loss(model, [batch] * count)
-    assert_peak(run, 12 * batch.nbytes, cause="each loss that is kept keeps its graph, with the activations")
-    checks.require(seen.rows == rows * count, f"the model saw {seen.rows:,} of {rows * count:,} rows")
+    assert_peak(run, 12 * batch.nbytes)
+    seen.require_all(rows * count)
 
     model, batches = small_case(small_count)
-    expected = F.l1_loss(model(torch.cat(batches)), torch.cat(batches)).item()
-    checks.assert_close("mean loss", mean_loss(model, batches), expected, cause="average over all batches")
+    losses = [F.l1_loss(model(batch), batch).item() for batch in batches]
+    mistakes = {"that is the sum of the losses": sum(losses), "that is the last batch's loss": losses[-1]}
+    answer = mean_loss(model, batches)
+    checks.assert_close("mean loss", answer, sum(losses) / small_count, tolerance=1e-4, mistakes=mistakes)
 
 
 check(rows=64, count=20, small_count=3)
 ### BEGIN HIDDEN TESTS
-check(rows=90, count=27, small_count=5)
+check(rows=90, count=27, small_count=7)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 2. Three leaks in six lines (2 points)
 #
-# This collects what an inner layer makes of each row's first token. The result is tiny. The memory is not.
+# This collects an inner layer's output for the first token of each sample. The result is tiny. The memory
+# is not.
 #
 # ```python
 # def first_tokens(model, layer, batches):
@@ -135,18 +142,19 @@ check(rows=90, count=27, small_count=5)
 # ```
 #
 # Write a `first_tokens(model, layer, batches)` that calls `model` on each batch and returns the same
-# values, on either device. Its peak may be at most **9 times one batch**, and it may hold little more
-# than its result. It must leave the model as it found it, **even when a batch raises an error** (let the
-# error through): your hook gone, other people's hooks still there, the same mode, and no weight frozen.
+# values, on either device. Its peak may be at most **9 times one batch**, and afterwards it may hold at
+# most half a batch, its result included. It must leave the model as it found it, **even when a batch raises
+# an error** (let the error through): your hook gone, other people's hooks still there, the same mode
+# (training or eval), no weight frozen, and autograd still on.
 #
 # <details><summary>Hint 1</summary>
 #
-# Run the code above on ten batches, then `holders()`. Mend one leak and look again. `output[:, 0]` has
-# two ties to large things, and the third leak shows only when someone calls the model later.
+# Run the code above on ten batches, then `holders()`. Fix one leak and look again. `output[:, 0]` keeps two
+# large things alive, and the third leak shows only when someone calls the model later.
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# The ties are the graph and the storage. `detach()` cuts only one of them.
+# They are the graph and the storage. `detach()` releases only one of them.
 # </details>
 # <details><summary>Hint 3</summary>
 #
@@ -171,39 +179,38 @@ def first_tokens(model, layer, batches):
 
 # %% test="first_tokens"
 @lab.check("first_tokens", read="Hooks that keep features")
-def check(rows, count, index):
+def check(rows, count, index, small_count):
     with sizes_only():
         model, batch = make_model(), make_batch(rows, tokens=256)
-        with measure() as run, watch_batches(model) as seen:
+        with measure() as run, watch_batches(model[-1]) as seen:
             result = first_tokens(model, model[index], [batch] * count)
-    assert_peak(run, 9 * batch.nbytes, cause="a slice keeps its whole storage, and its graph")
-    assert_held(run, batch.nbytes // 2, cause="the result, or the model, still refers to a layer's output")
-    checks.require(seen.rows == rows * count, f"the model saw {seen.rows:,} of {rows * count:,} rows")
+    assert_peak(run, 9 * batch.nbytes)
+    assert_held(run, batch.nbytes // 2)
+    seen.require_all(rows * count)
 
-    model, batches = small_case(3)
-    expected = model[: index + 1](torch.cat(batches))[:, 0]
-    theirs = model[index].register_forward_hook(lambda *_: None)
-    result = first_tokens(model, model[index], batches)
-    checks.assert_close("features", result, expected, cause="take token 0 of the output of `layer`")
-    hooks = model[index]._forward_hooks
-    checks.require(theirs.id in hooks, "someone else's hook is gone", cause="remove yours by its handle")
-    checks.require(len(hooks) == 1, "your hook is still on the layer", cause="it will collect for ever")
-    with suppress(RuntimeError):
-        first_tokens(model, model[index], [batches[0], batches[1][..., :5]])
-        checks.require(False, "a batch of the wrong width raised no error", cause="let the error through")
-    checks.require(len(hooks) == 1, "after an error your hook is left", cause="use `with` or `finally`")
-    cause = "torch.no_grad() stops the graph, and changes nothing in the model"
-    checks.require(all(p.requires_grad for p in model.parameters()), "the model was left frozen", cause=cause)
-    checks.require(model.training, "the model was left in eval mode", cause=cause)
+    for training in (True, False):
+        model, batches = small_case(small_count)
+        layer, hooks = model.train(training)[index], model[index]._forward_hooks
+        outputs, theirs = model[: index + 1](torch.cat(batches)), layer.register_forward_hook(lambda *_: None)
+        with checks.same_mode(model), checks.still_trainable(model):
+            result = first_tokens(model, layer, batches)
+        mistakes = {"those are the last tokens": outputs[:, -1]}
+        checks.assert_close("features", result, outputs[:, 0], tolerance=1e-4, mistakes=mistakes)
+        checks.require(theirs.id in hooks, "someone else's hook is gone", cause="remove yours by its handle")
+        checks.require(len(hooks) == 1, "your hook is still on the layer")
+        with checks.same_mode(model), checks.still_trainable(model):
+            failing = partial(first_tokens, model, layer, [batches[0], batches[1][..., :5]])
+            checks.assert_raises(RuntimeError, failing, "a batch of the wrong width")
+        checks.require(len(hooks) == 1, "after an error your hook is left", cause="use `with` or `finally`")
 
 
-check(rows=32, count=20, index=1)
+check(rows=32, count=20, index=1, small_count=3)
 ### BEGIN HIDDEN TESTS
-check(rows=45, count=26, index=2)
+check(rows=45, count=26, index=2, small_count=5)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 3. The model that will not die (2 points)
+# ## 3. The model that is never freed (2 points)
 #
 # A sweep builds one model after another, each inside a `Monitor`. Some days it finishes. On others it
 # runs out of memory at the third model, or the fifth.
@@ -219,9 +226,10 @@ check(rows=45, count=26, index=2)
 # ```
 #
 # Write a `Monitor` that does the same job: `monitor.model` is the model and keeps it alive, and each call
-# of the model appends the mean absolute value of its output to the list `monitor.sizes`. But recording
-# must keep no activations, and when the last names for the monitor and the model go, the weights must be
-# freed **at once**, with no garbage collection.
+# of the model appends the mean absolute value of its output to the list `monitor.sizes`. The model gives
+# the same outputs as before, and can still be trained. But recording must keep no activations, and when the
+# last names for the monitor and the model go, the weights must be freed **at once**, with no garbage
+# collection.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -230,7 +238,7 @@ check(rows=45, count=26, index=2)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# A `lambda` that mentions `self` closes the same circle, and `__del__` is not called while it is closed.
+# A `lambda` that mentions `self` makes the same reference cycle, and `__del__` is not called while it exists.
 # The hook needs only the list.
 # </details>
 # <details><summary>Hint 3</summary>
@@ -257,22 +265,31 @@ class Monitor:
 @lab.check("Monitor", read="Cycles wait for the collector")
 def check(width, calls):
     model, batches = small_case(calls)
-    expected = [model(batch).abs().mean().item() for batch in batches]
-    monitor = Monitor(model)
-    outputs = [model(batch) for batch in batches]
-    checks.assert_close("sizes", monitor.sizes, expected, cause="record one number for each call")
-    checks.require(all(output.requires_grad for output in outputs), "the model no longer trains")
+    expected = [model(batch) for batch in batches]
+    with checks.still_trainable(model):
+        monitor = Monitor(model)
+        outputs = [model(batch) for batch in batches]
+    checks.require(getattr(monitor, "model", None) is model, "monitor.model is not the model itself")
+    checks.assert_close("the model's outputs", outputs, expected)
+    checks.require(
+        all(output.requires_grad for output in outputs), "the model's outputs have lost their graph"
+    )
+    checks.assert_close(
+        "sizes", monitor.sizes, [each.abs().mean().item() for each in expected], tolerance=1e-4
+    )
 
     with sizes_only(), no_lucky_collections(), measure(settle=False) as life:
         monitor = Monitor(make_model(width))
-        checks.require(isinstance(monitor.model, nn.Module), "monitor.model should keep the model alive")
         with measure(settle=False) as recording:
             for _ in range(calls):
                 monitor.model(make_batch(16, 128, width))
-        checks.require(len(monitor.sizes) == calls, f"{len(monitor.sizes)} of {calls} calls were recorded")
+        checks.require(len(monitor.sizes) == calls, f"{len(monitor.sizes)} sizes for {calls} calls")
         del monitor
-    assert_held(recording, 8 * MiB, cause="what is recorded still has its graph")
-    assert_held(life, 8 * MiB, cause="a cycle: the model's hook leads back to the model")
+    assert_held(recording, 8 * MiB)
+    with measure(settle=False) as collection:
+        gc.collect()
+    cause = "gc.collect() frees it, so it is in a reference cycle" if collection.held_bytes < -8 * MiB else ""
+    checks.assert_at_most("held after the last name is gone", life.held_bytes, 8 * MiB, cause=cause)
 
 
 check(width=4096, calls=3)
@@ -288,9 +305,8 @@ check(width=5120, calls=5)
 # gets an `OutOfMemoryError`. Any other error goes straight to the caller.
 #
 # Every try must start with **all the memory of the failed ones back**, so that you end at the largest of
-# those sizes that fits. Be warned that `step` is your colleague's: like many training libraries, it keeps
-# its tensors in objects that refer to themselves. Use plain Python and PyTorch, not `free()` or
-# `scope()`.
+# those sizes that fits. Like many training libraries, `step` keeps its tensors in reference cycles. Use
+# plain Python and PyTorch, not `free()` or `scope()`.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -324,15 +340,18 @@ def with_retries(step, batch_size):
 
 # %% test="with_retries"
 @lab.check("with_retries", read="Retrying after an error")
-def check(start, row_mib, budget_mib, sizes, result="trained at {}".format):
-    tries, levels = [], []
+def check(sizes, row_mib, budget_mib, bug=None, result="trained at {}".format):
+    """`sizes` are the tries to expect. At the last, `step` raises `bug`, if there is one."""
+    tries, levels, causes = [], [], []
 
     def step(batch_size):
         tries.append(batch_size)
         levels.append(torch.cuda.memory_allocated())
-        checks.require(len(tries) <= 20, "more than 20 tries", cause="stop when size 1 has failed")
-        if batch_size == 13:
-            raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")
+        if levels[-1] > levels[0] + 10 * MiB:
+            causes.append(why_memory_is_left(levels[0]))
+        checks.require(len(tries) <= 20, f"more than 20 tries, beginning with {tries[:10]}")
+        if bug and batch_size == sizes[-1]:
+            raise bug("mat1 and mat2 shapes cannot be multiplied")
         state = SimpleNamespace(tensors=[])
         state.owner = state
         for _ in range(batch_size * row_mib // 20):
@@ -340,37 +359,51 @@ def check(start, row_mib, budget_mib, sizes, result="trained at {}".format):
         state.tensors.clear()
         return result(batch_size)
 
+    def why_memory_is_left(start_bytes):
+        if sys.exception():
+            return "step was called inside the `except` block, where the error keeps the failed try alive"
+        gc.collect()
+        if torch.cuda.memory_allocated() <= start_bytes + 10 * MiB:
+            return "the failed try is in a reference cycle, and no gc.collect() ran after its error was gone"
+        return "something still refers to the failed try, or to its error"
+
     with no_lucky_collections(), budget(budget_mib * MiB), without("free", "scope"):
         try:
-            outcome = with_retries(step, start)
-        except RuntimeError as error:
-            outcome = type(error).__name__
-    checks.require(tries, "step was never called", cause="begin with step(batch_size)")
-    cause = "the error is still alive, or the failed step's cycle has not been collected"
-    checks.assert_at_most("left from failed tries", max(levels) - levels[0], 10 * MiB, cause=cause)
-    checks.require(tries == sizes, f"you tried {tries}, not {sizes}", cause="halve after an OOM, down to 1")
-    fits = sizes[-1] * row_mib < budget_mib
-    expected = str(result(sizes[-1])) if fits else "OutOfMemoryError"
-    expected = "RuntimeError" if sizes[-1] == 13 else expected
-    cause = "return what step returns, and let the last error through"
-    checks.require(str(outcome) == expected, f"got {outcome!r}, expected {expected!r}", cause=cause)
+            outcome = f"the result {with_retries(step, sizes[0])!r}"
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, NotImplementedError):
+                raise
+            outcome = f"the error {type(error).__name__}"
+    checks.require(tries, "step was never called")
+    checks.assert_at_most(
+        "left from failed tries", max(levels) - levels[0], 10 * MiB, cause="".join(causes[:1])
+    )
+    cause = f"size {sizes[-1]} raised a {bug.__name__} that is not an out-of-memory error" if bug else ""
+    checks.require(tries == sizes, f"you tried {tries}, not {sizes}", cause=cause)
+    expected = f"the result {result(sizes[-1])!r}"
+    if bug or sizes[-1] * row_mib >= budget_mib:
+        expected = f"the error {(bug or torch.OutOfMemoryError).__name__}"
+    checks.require(outcome == expected, f"the caller got {outcome}, and should get {expected}")
 
 
-check(start=64, row_mib=20, budget_mib=500, sizes=[64, 32, 16])
-check(start=4, row_mib=400, budget_mib=300, sizes=[4, 2, 1])  # nothing fits
-check(start=26, row_mib=20, budget_mib=300, sizes=[26, 13])  # 13 is a bug, and not a lack of memory
-check(start=8, row_mib=60, budget_mib=300, sizes=[8, 4], result=lambda _: None)  # a step may return nothing
+check([64, 32, 16], row_mib=20, budget_mib=500)
+check([4, 2, 1], row_mib=400, budget_mib=300)  # nothing fits
+check([26, 13], row_mib=20, budget_mib=300, bug=RuntimeError)
+check([8, 4], row_mib=60, budget_mib=300, result=lambda _: None)  # a step may return nothing
 ### BEGIN HIDDEN TESTS
-check(start=45, row_mib=60, budget_mib=400, sizes=[45, 22, 11, 5])
-check(start=3, row_mib=200, budget_mib=300, sizes=[3, 1])
-check(start=7, row_mib=20, budget_mib=300, sizes=[7])
+check([45, 22, 11, 5], row_mib=60, budget_mib=400, result=lambda size: (size, 0.5))
+check([3, 1], row_mib=200, budget_mib=300)
+check([7], row_mib=20, budget_mib=300, result=lambda _: 0)
+check([1], row_mib=400, budget_mib=300)
+check([5000, 2500, 1250, 625, 312, 156, 78, 39, 19, 9, 4, 2], row_mib=40, budget_mib=100)
+check([10], row_mib=20, budget_mib=300, bug=ValueError)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 5. Six ghosts (3 points)
+# ## 5. Six leaks (3 points)
 #
 # Your colleague's last run has finished. Its weights take 128 MiB, and it holds several times that. Do
-# not read the next cell yet: just run it, and hunt in a cell of your own.
+# not read the next cell yet: just run it, and search for the leaks in a cell of your own.
 #
 # ```python
 # from willitfit import free, holders
@@ -418,7 +451,7 @@ def haunted_run(width=4096, rows=32, tokens=128, dtype=torch.float32):
 
 
 def results_of(run):
-    """What has to survive, on the host."""
+    """What must not be lost, on the CPU."""
     with torch.no_grad():
         weight = run.model[0].weight
         tensors = {"prediction": run.model(torch.ones_like(weight[:2])), "preview": run.preview, **run.best}
@@ -426,18 +459,19 @@ def results_of(run):
 
 
 # %% [markdown]
-# Write `exorcise(run)`, which changes `run` in place. Afterwards at most **16 MiB** beside the model's
-# weights may be left on the GPU, and it must stay so when the model is called again. No result may be
-# lost:
+# Write `exorcise(run)`, which removes the leaks from `run`, in place. Afterwards at most **16 MiB** beside
+# the model's weights may be left on the GPU, and it must stay so when the model is called again. No result
+# may be lost:
 #
 # - `run.model` is still on the GPU, and predicts what it did before;
-# - `run.losses` (numbers or tensors), `run.preview` and `run.best` have the same values, on either device;
-# - `str(run.error)` still tells what went wrong.
+# - `run.losses` (numbers or tensors), `run.preview` (a tensor) and `run.best` (a dict of tensors) have the
+#   same values, on either device;
+# - `str(run.error)` still contains the error's text.
 #
 # <details><summary>Hint 1</summary>
 #
-# Take the top row of `holders()`, deal with it, and look again. Five of the ghosts are in the chapter or its
-# challenges. One is left by every backward pass.
+# Take the top row of `holders()`, deal with it, and look again. Five of the leaks are in the chapter or
+# its challenges. One is left by every backward pass.
 # </details>
 # <details><summary>Hint 2</summary>
 #
@@ -445,7 +479,7 @@ def results_of(run):
 # </details>
 # <details><summary>Hint 3</summary>
 #
-# The six are a graph, a view, a hook, a traceback, a copy of the weights, and the gradients. Their cures, in
+# The six are a graph, a view, a hook, a traceback, a copy of the weights, and the gradients. Their fixes, in
 # another order: `.cpu()`, `zero_grad()`, `str()`, `.item()`, `.remove()`, `.clone()`.
 # </details>
 
@@ -465,13 +499,21 @@ def exorcise(run):
 # %% test="exorcise"
 @lab.check("exorcise", read="Asking what holds it")
 def check(width, rows, small_width):
-    run = haunted_run(small_width, 3, 4, torch.float64)
-    (tensors, losses), message = results_of(run), str(run.error)
+    run = haunted_run(small_width, 3, 4)
+    (tensors, losses), first_words = results_of(run), str(run.error)[:40]
     exorcise(run)
     checks.require(all(weight.is_cuda for weight in run.model.parameters()), "the model has left the GPU")
-    checks.require(message in str(run.error), "the error's message is lost", cause="keep its text")
-    cause = "a result was dropped or changed, or the model has lost a hook that it needs"
-    checks.assert_close("results", results_of(run), (tensors, losses), cause=cause)
+    checks.require(first_words in str(run.error), "the error's text is lost")
+    tensors_after, losses_after = results_of(run)
+    checks.assert_close("run.losses", losses_after, losses)
+    for name, expected in tensors.items():
+        label = {"prediction": "the model's prediction", "preview": "run.preview"}.get(
+            name, f"run.best[{name!r}]"
+        )
+        cause = (
+            "the model has lost a hook that it needs, or its weights changed" if name == "prediction" else ""
+        )
+        checks.assert_close(label, tensors_after.get(name), expected, cause=cause)
 
     with sizes_only(), measure() as whole:
         run = haunted_run(width, rows)
@@ -480,7 +522,7 @@ def check(width, rows, small_width):
             run.model(make_batch(rows, 128, width))
     weights_bytes = 2 * (width + 1) * width * 4
     checks.assert_at_least("held", whole.held_bytes, weights_bytes / 2, cause="the model has to stay")
-    cause = "a ghost is left: call exorcise on a run of your own, then holders()"
+    cause = "to see what is left, call exorcise on a run of your own, and then holders()"
     checks.assert_at_most("left beside the weights", whole.held_bytes - weights_bytes, 16 * MiB, cause=cause)
 
 
@@ -492,12 +534,12 @@ check(width=3072, rows=40, small_width=9)
 # %% [markdown]
 # ## 6. In your own words (2 points, marked by a person)
 #
-# Back from holiday, your colleague hits an out-of-memory error in a notebook. They run `del model`,
-# `gc.collect()` and `torch.cuda.empty_cache()`, and the card is as full as before. "So PyTorch leaks,"
+# Your colleague gets an out-of-memory error in a notebook. They run `del model`,
+# `gc.collect()` and `torch.cuda.empty_cache()`, and the GPU is as full as before. "So PyTorch leaks,"
 # they say. In three or four sentences: why could those calls not help, and which two references would you
 # look for first?
 #
-# *Rubric: 1 point for what the three calls cannot free; 1 point for two likely holders and their cures.*
+# *Rubric: 1 point for what the three calls cannot free; 1 point for two likely holders and their fixes.*
 
 # %% [markdown] written="still_full" points=2
 # `del` removes one name, `gc.collect()` frees only what is unreachable, and `empty_cache()` returns only
@@ -505,7 +547,7 @@ check(width=3072, rows=40, small_width=9)
 # point). Right after an error I would suspect the traceback, whose frames hold the model and the failed
 # step's activations: clear it, or call `free()`. Next, the optimizer, which refers to every weight:
 # delete it too (1 point; `Out` after a cell that ended in `model.cuda()`, or a stored loss, with its
-# cure, does as well as either).
+# fix, does as well as either).
 
 # %%
 lab.score()

@@ -83,7 +83,7 @@ def shard(model):
     return solution.shard(model)
 
 
-# %% build_sharded right: one unit, with apply
+# %% build_sharded wrong: one unit, which training gathers whole
 def build_sharded(build):
     model = fully_shard(build(torch.device("meta"))).to_empty(device="cuda")
     return model.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
@@ -143,7 +143,7 @@ def build_sharded(build):
     return model.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
 
 
-# %% average_gradients right: one bucket, filled to the brim again and again
+# %% average_gradients right: one bucket, filled completely again and again
 def average_gradients(model, all_reduce, world, bucket_bytes):
     grads = [parameter.grad.view(-1) for parameter in model.parameters() if parameter.grad is not None]
     bucket, pieces, used = grads[0].new_empty(bucket_bytes // grads[0].element_size()), [], 0

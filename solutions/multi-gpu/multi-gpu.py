@@ -1,9 +1,9 @@
 # %% [markdown]
 # # Lab: one rank of eight
 #
-# In data-parallel training every GPU runs the same program, so one of them shows the memory of all. In
-# this lab your card plays rank 0 of eight. PyTorch's real DDP and FSDP code runs and allocates what it
-# would in a real job; the other seven ranks are pretended, and nothing is sent anywhere.
+# In data-parallel training every GPU runs the same program, so with batches of equal size one of them shows
+# the memory of all. In this lab your GPU is rank 0 of eight. PyTorch's real DDP and FSDP code runs and
+# allocates what it would in a real job; the other seven ranks are simulated, and nothing is sent anywhere.
 #
 # This lab goes with the chapter **More than one GPU** and takes about 50 minutes. Write each answer in
 # place of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your
@@ -79,7 +79,7 @@ def one_rank_of(world):
 
 
 def no_exchange(state, bucket):
-    """Stands in for DDP's all-reduce, which the pretended group cannot answer."""
+    """Stands in for DDP's all-reduce, which the simulated group cannot answer."""
     done = torch.futures.Future()
     done.set_result(bucket.buffer())
     return done
@@ -103,14 +103,32 @@ def weight_bytes(model):
     return sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
 
 
+def require_trainable(model):
+    usable = all(p.is_cuda and p.requires_grad and p.dtype == torch.float32 for p in model.parameters())
+    checks.require(usable, "every parameter should still train, in float32 and on the GPU")
+
+
+def check_sharded_training(model):
+    """Questions 3 and 4: every parameter is sharded, and few blocks are gathered at once."""
+    checks.require(isinstance(model, Network), f"return the model, not {type(model).__name__}")
+    checks.require(isinstance(model, FSDPModule), "fully_shard was not called on the model itself")
+    checks.require(all(hasattr(p, "to_local") for p in model.parameters()), "some parameter is not sharded")
+    require_trainable(model)
+    with sizes_only(), measure() as run:
+        train(model)
+    units = sum(isinstance(module, FSDPModule) for module in model.modules())
+    cause = "the model is a single unit, so all its weights are gathered at once" if units == 1 else ""
+    checks.assert_at_most("peak of training", run.peak_bytes, 0.75 * weight_bytes(model), cause=cause)
+
+
 # %% [markdown]
 # ## 1. DDP without the second copy (1 point)
 #
 # On one GPU, training with plain SGD peaks at twice the weights. Under DDP it peaks at three times.
 #
 # Write `replicate(model)`, which returns the model wrapped in `DistributedDataParallel` so that the peak of
-# `train(model, torch.optim.SGD)`, the model included, is at most **2.5 times the weights**. Every
-# parameter must still train, in float32.
+# `train(model, torch.optim.SGD)`, the model included, is at most **2.5 times the weights**. Every parameter
+# must still train, in float32 and on the GPU.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -131,21 +149,22 @@ def replicate(model):
 
 # %% test="replicate"
 @lab.check("replicate", read="Gradients as views of the buckets")
-def check(depth, width):
-    with one_rank_of(8), sizes_only(), measure() as run:
+def check(depth, width, world):
+    with one_rank_of(world), sizes_only(), measure() as run:
         model = Network(depth, width)
         size_bytes, wrapped = weight_bytes(model), replicate(model)
         right = isinstance(wrapped, DistributedDataParallel) and wrapped.module is model
         checks.require(right, "return this model, wrapped in DistributedDataParallel")
-        whole = all(p.is_cuda and p.requires_grad and p.dtype == torch.float32 for p in model.parameters())
-        checks.require(whole, "every parameter should still train, in float32 and on the GPU")
+        require_trainable(model)
+        checks.require(weight_bytes(model) == size_bytes, "the model has lost parameters")
         train(wrapped, torch.optim.SGD)
-    assert_peak(run, int(2.5 * size_bytes), cause="each gradient exists twice: in .grad and in a bucket")
+    mistakes = {"that is three times the weights: .grad and the buckets each hold a copy": 3 * size_bytes}
+    assert_peak(run, int(2.5 * size_bytes), mistakes=mistakes)
 
 
-check(depth=16, width=4096)
+check(depth=16, width=4096, world=8)
 ### BEGIN HIDDEN TESTS
-check(depth=20, width=3072)
+check(depth=20, width=3072, world=4)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -156,13 +175,14 @@ check(depth=20, width=3072)
 #
 # - `strategy` is `"ddp"` for `DistributedDataParallel` with its default arguments, or `"fsdp"` for
 #   `fully_shard`.
-# - `model` is float32 and on the `meta` device, so it has shapes and no memory. Allocate nothing.
+# - `model` is float32 and on the `meta` device, so it has shapes and no memory. Calculate: allocate nothing
+#   on the GPU, and do not call `willitfit.estimate_peak`.
 # - Some of its parameters may be **frozen**.
 #
 # <details><summary>Hint 1</summary>
 #
 # Add up two sizes: all parameters, and those with `requires_grad`. Which of weights, gradients, buckets and
-# Adam's two averages does a frozen parameter have?
+# Adam's two moments does a frozen parameter have?
 # </details>
 # <details><summary>Hint 2</summary>
 #
@@ -186,39 +206,44 @@ def rank_bytes(model, world, strategy):
 def check(depth, width, frozen, world, strategy):
     def build(device):
         model = Network(depth, width, device)
-        model.blocks[:frozen].requires_grad_(False)
+        for block in frozen:
+            model.blocks[block].requires_grad_(False)
         return model
 
-    with measure() as paper:
-        answer = rank_bytes(build("meta"), world, strategy)
-    checks.require(paper.peak_bytes == 0, "the answer allocated GPU memory", cause="use the sizes alone")
+    answer = checks.on_paper(rank_bytes, build("meta"), world, strategy)
     with one_rank_of(world), sizes_only(), measure() as run:
         model = {"ddp": DistributedDataParallel, "fsdp": fully_shard}[strategy](build("cuda"))
         optimizer = train(model)
     del model, optimizer
-    cause = "count weights, gradients, buckets and two averages; ask of each who has it, and if it is sharded"
-    checks.assert_bytes(f"{strategy}, one of {world}", answer, run.held_bytes, tolerance=0.05, cause=cause)
+    parts = {"the trainable weights": sum(p.nbytes for p in build("meta").parameters() if p.requires_grad)}
+    mistakes = {"DDP divides nothing among the ranks": run.held_bytes / world}
+    if strategy == "fsdp":
+        parts = {"one rank's share of the trainable weights": parts["the trainable weights"] / world}
+        mistakes = {"that is the memory of all the ranks together": run.held_bytes * world}
+    label = f"{strategy}, one rank of {world}, {len(frozen)} of {depth} blocks frozen"
+    checks.assert_predicted(label, answer, run.held_bytes, tolerance=0.05, parts=parts, mistakes=mistakes)
 
 
-check(depth=4, width=4096, frozen=0, world=8, strategy="ddp")
-check(depth=4, width=4096, frozen=0, world=8, strategy="fsdp")
-check(depth=4, width=4096, frozen=3, world=4, strategy="ddp")
-check(depth=4, width=4096, frozen=3, world=4, strategy="fsdp")
+check(depth=4, width=4096, frozen=[], world=8, strategy="ddp")
+check(depth=4, width=4096, frozen=[], world=8, strategy="fsdp")
+check(depth=4, width=4096, frozen=[0, 1, 2], world=4, strategy="ddp")
+check(depth=4, width=4096, frozen=[0, 1, 2], world=4, strategy="fsdp")
 ### BEGIN HIDDEN TESTS
-check(depth=3, width=8192, frozen=2, world=16, strategy="fsdp")
+check(depth=3, width=8192, frozen=[0, 2], world=16, strategy="fsdp")
+check(depth=5, width=3072, frozen=[1, 4], world=2, strategy="ddp")
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 3. Shard it (2 points)
 #
-# Write `shard(model)`. It applies `fully_shard` to a `Network` that is on the GPU, in place, and returns it.
-# **Every** parameter must end up sharded, with the model itself as the outermost unit, and still train in
-# float32 to the same gradients. It has to work for any number of blocks and of ranks: the gradients are
-# compared with two blocks, in a group of one.
+# Write `shard(model)`. It applies `fully_shard` to a `Network` that is on the GPU, in place, and returns
+# it. **Every** parameter must end up sharded, with the model itself as the outermost unit, and still train
+# in float32, on the GPU, to the same gradients. It has to work for any number of blocks and of ranks: the
+# gradients are compared with two blocks, in a group of one.
 #
 # As one rank of eight, with 24 blocks or more, `train` may add at most **three quarters of the whole model's
 # weights** to what the rank holds after sharding. Its share of the gradients and of Adam's state is three
-# eighths, which leaves room for only a few whole blocks.
+# eighths, which leaves memory for only a few whole blocks.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -244,24 +269,19 @@ def shard(model):
 @lab.check("shard", read="The unit of sharding")
 def check(depth, width):
     with one_rank_of(8), sizes_only():
-        model = shard(Network(depth, width))
-        cause = "call fully_shard on the model itself as well, last"
-        checks.require(isinstance(model, FSDPModule), "return the sharded model", cause=cause)
-        whole = all(p.is_cuda and p.requires_grad and p.dtype == torch.float32 for p in model.parameters())
-        checks.require(whole, "every parameter should still train, in float32 and on the GPU")
-        with measure() as run:
-            train(model)
-    cause = "too many blocks are gathered at once, or they stay gathered until the backward pass"
-    assert_peak(run, int(0.75 * weight_bytes(model)), cause=cause)
+        model = Network(depth, width)
+        size_bytes = weight_bytes(model)
+        checks.require(shard(model) is model, "return the model that you were given")
+        checks.require(weight_bytes(model) == size_bytes, "the model has lost parameters")
+        check_sharded_training(model)
 
     with one_rank_of(1):  # alone in its group, a rank's results are real
-        model, x = Network(2, 8, dtype=torch.float64), torch.randn(4, 16, device="cuda", dtype=torch.float64)
+        model, x = Network(2, 8), torch.randn(4, 16, device="cuda")
         twin, model = copy.deepcopy(model), shard(model)
         for each in (model, twin):
             each(x).square().sum().backward()
         gradients = [parameter.grad.to_local() for parameter in model.parameters()]
-    expected = [parameter.grad for parameter in twin.parameters()]
-    checks.assert_close("gradients", gradients, expected, cause="shard the model, and change nothing else")
+    checks.assert_close("gradients", gradients, [p.grad for p in twin.parameters()], tolerance=1e-5)
 
 
 check(depth=24, width=4096)
@@ -272,15 +292,19 @@ check(depth=25, width=3072)
 # %% [markdown]
 # ## 4. A model that never exists whole (2 points)
 #
-# Question 3 began with the whole model on one card. The models that need sharding most do not fit there.
+# Question 3 began with the whole model on one GPU. The models that need sharding most do not fit there.
 #
 # Write `build_sharded(build)`. `build(device)` makes a `Network` on the device that you name. Return that
 # network on the GPU, sharded with `fully_shard` (the model itself too), and with every parameter
 # **initialised** as its layer normally would be.
 #
-# As one rank of eight, the peak may be at most **a quarter of the whole model's weights**. Eight processes
-# share one host, so the whole model may never be there either. Do not call your `shard`: each answer is
-# graded without the others.
+# The whole model may never exist in one place. As one rank of eight, with 24 blocks or more:
+#
+# - building it may peak at **a quarter of the whole model's weights**;
+# - training it has the budget of question 3;
+# - it may not be whole on the CPU either, because eight processes share one host.
+#
+# Do not call your `shard`: each answer is graded without the others.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -313,22 +337,21 @@ def build_sharded(build):
 
 # %% test="build_sharded"
 @lab.check("build_sharded", read="A model that never exists whole")
-def check(depth, width):
+def check(depth, width, small_width):
     networks = []  # of each, the layers that hold nearly all of its weights
 
-    def stay_off_the_host(on_host):
-        cause = "eight ranks would each hold a whole copy in host memory"
-        checks.require(not on_host, "the whole model was on the host", cause=cause)
+    def stay_off_the_cpu(on_cpu):
+        checks.require(not on_cpu, "the whole model was on the CPU, where each of eight ranks would hold one")
 
-    class WatchTheHost(TorchFunctionMode):
+    class WatchTheCpu(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             for layers in networks:
-                stay_off_the_host(all(type(x.weight) is nn.Parameter and x.weight.is_cpu for x in layers))
+                stay_off_the_cpu(all(type(x.weight) is nn.Parameter and x.weight.is_cpu for x in layers))
             return function(*args, **(kwargs or {}))
 
     def built(depth, width, watch=contextlib.nullcontext):
         def build(device):
-            stay_off_the_host(torch.device(device).type == "cpu")
+            stay_off_the_cpu(torch.empty(0, device=device).is_cpu)
             model = Network(depth, width, device)
             networks.append([block[1] for block in model.blocks])
             return model
@@ -336,49 +359,49 @@ def check(depth, width):
         with watch():
             model = build_sharded(build)
         networks.clear()
-        right = isinstance(model, Network) and isinstance(model, FSDPModule)
-        checks.require(right, "return the sharded model", cause="call fully_shard on the model itself too")
-        on_gpu = all(parameter.is_cuda for parameter in model.parameters())
-        checks.require(on_gpu, "the shards should be on the GPU", cause="a meta tensor has no memory yet")
+        checks.require(isinstance(model, Network), f"return the model, not {type(model).__name__}")
+        checks.require(isinstance(model, FSDPModule), "fully_shard was not called on the model itself")
+        devices = {parameter.device.type for parameter in model.parameters()} - {"cuda"}
+        checks.require(not devices, f"some shards are on {min(devices, default='')}, not on the GPU")
         return model
 
     with one_rank_of(8):
         torch.full((MiB // 4,), torch.nan, device="cuda")  # what uninitialised memory will hold
-        model = built(2, 64, WatchTheHost)
-        cause = "to_empty() leaves garbage: each layer has to reset its parameters"
-        for name, layer in model.named_modules():
-            if isinstance(layer, nn.Linear):
-                spread = layer.weight.to_local().std().item() * (3 * layer.in_features) ** 0.5  # about 1
-                reach = layer.bias.to_local().abs().max().item() * layer.in_features**0.5  # at most 1
-                usual = 0.5 < spread < 1.5 and 0 < reach <= 1
-                checks.require(usual, f"{name} is not initialised as usual", cause=cause)
-            elif isinstance(layer, nn.LayerNorm):
-                usual = layer.weight.to_local().eq(1).all() and layer.bias.to_local().eq(0).all()
-                checks.require(usual, f"{name} is not initialised as usual", cause=cause)
+        for name, layer in built(2, small_width, WatchTheCpu).named_modules():
+            if isinstance(layer, nn.Linear | nn.LayerNorm):
+                weight, bias = layer.weight.to_local(), layer.bias.to_local()
+                cause = "to_empty() gives memory, but no values"
+                checks.require(weight.isfinite().all(), f"{name} was never initialised", cause=cause)
+                usual = weight.eq(1).all() and bias.eq(0).all()
+                if isinstance(layer, nn.Linear):
+                    spread = weight.std().item() * (3 * layer.in_features) ** 0.5  # about 1
+                    usual = 0.6 < spread < 1.4 and 0 < bias.abs().max().item() * layer.in_features**0.5 <= 1
+                checks.require(usual, f"{name} is not initialised as its reset_parameters() would do it")
 
         with sizes_only(), measure() as run:
-            size_bytes = weight_bytes(built(depth, width))
-    assert_peak(run, size_bytes // 4, cause="the whole model was on the GPU before it was sharded")
+            model = built(depth, width)
+        assert_peak(run, weight_bytes(model) // 4)
+        check_sharded_training(model)
 
 
-check(depth=16, width=8192)
+check(depth=24, width=4096, small_width=64)
 ### BEGIN HIDDEN TESTS
-check(depth=15, width=4096)
+check(depth=26, width=3072, small_width=96)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 5. Be DDP (3 points)
+# ## 5. Write DDP's averaging (3 points)
 #
 # Write `average_gradients(model, all_reduce, world, bucket_bytes)`. Afterwards each `.grad` holds the
 # **mean** of that gradient over the `world` ranks. `all_reduce(tensor)` replaces one contiguous GPU tensor,
 # in place, by its **sum** over the ranks.
 #
-# Every call costs a round trip, and memory is short. So, with `total_bytes` of gradients:
+# Every call takes time, and memory is short. So, with `total_bytes` of gradients:
 #
 # - call `all_reduce` at most `2 * total_bytes / bucket_bytes + 2` times, and
 # - peak at no more than **2.5 times `bucket_bytes`** above where you start.
 #
-# The gradients are contiguous and share a dtype. Most are tiny, and a few are far larger than a bucket. Some
+# The gradients are contiguous float32 tensors. Most are tiny, and a few are far larger than a bucket. Some
 # parameters have no gradient.
 #
 # <details><summary>Hint 1</summary>
@@ -428,39 +451,51 @@ def average_gradients(model, all_reduce, world, bucket_bytes):
 
 # %% test="average_gradients"
 @lab.check("average_gradients", read="What DDP adds")
-def check(shares, world):  # each parameter's size, as a share of a bucket
+def check(shares, world, bucket_mib):  # each parameter's size, as a share of a bucket
+    others = 1 + torch.rand(()).item()  # each other rank's gradient is this multiple of ours
+
     def run_on(model, bucket_bytes):
         sent = []
 
         def all_reduce(tensor):
             checks.require(tensor.is_cuda and tensor.is_contiguous(), "send a contiguous tensor on the GPU")
             sent.append(tensor.nbytes)
-            tensor.mul_(world * (world + 1) / 2)  # as if rank r had r + 1 times our gradient
+            tensor.mul_(1 + (world - 1) * others)
 
         total_bytes = sum(each.grad.nbytes for each in model if each.grad is not None)
         with measure() as run:
             average_gradients(model, all_reduce, world, bucket_bytes)
-        checks.require(sum(sent) >= total_bytes, "some gradients were never sent", cause="the last bucket?")
+        message = f"{sum(sent):,} bytes were sent, and the gradients have {total_bytes:,}"
+        checks.require(sum(sent) >= total_bytes, message)
         most = int(2 * total_bytes / bucket_bytes + 2)
-        checks.require(len(sent) <= most, f"{len(sent)} calls, at most {most}", cause="pack the small ones")
+        checks.require(len(sent) <= most, f"{len(sent)} calls of all_reduce, and the limit is {most}")
         return run
 
-    model = with_gradients([int(1000 * share) for share in shares], torch.float64)
+    model = with_gradients([int(50 * bucket_mib * share) for share in shares])
     trained = [each for each in model if each.grad is not None]
-    expected = [each.grad * (world + 1) / 2 for each in trained]
-    run_on(model, bucket_bytes=8000)
-    cause = "send each gradient once, divide by `world` once, and copy the result back into .grad"
-    checks.assert_close("gradients", [each.grad for each in trained], expected, cause=cause)
+    ours = torch.cat([each.grad.flatten() for each in trained])
+    run_on(model, bucket_bytes=200 * bucket_mib)
+    checks.require(all(each.grad is not None for each in trained), "some gradients are gone")
+    yours, summed = torch.cat([each.grad.flatten() for each in trained]), ours * (1 + (world - 1) * others)
+    unchanged = (yours == ours).sum().item()
+    cause = (
+        f"{unchanged:,} of {len(ours):,} numbers are as before: is each result copied back?"
+        if unchanged
+        else ""
+    )
+    mistakes = {"that is the sum over the ranks, not the mean": summed}
+    checks.assert_close("gradients", yours, summed / world, tolerance=1e-5, cause=cause, mistakes=mistakes)
 
     with sizes_only():
-        run = run_on(with_gradients([int(8 * MiB * share) for share in shares]), bucket_bytes=32 * MiB)
-    assert_peak(run, 80 * MiB, cause="a large gradient was copied, or buckets are too large or still alive")
+        model = with_gradients([int(bucket_mib * MiB // 4 * share) for share in shares])
+        run = run_on(model, bucket_mib * MiB)
+    assert_peak(run, 2.5 * bucket_mib * MiB)
 
 
-check(shares=[6, *[0.01] * 20, 0.4, 0.7] * 3 + [0.02], world=8)
-check(shares=[*[0.04] * 110, 3], world=4)
+check(shares=[6, *[0.01] * 20, 0.4, 0.7] * 3 + [0.02], world=8, bucket_mib=32)
+check(shares=[*[0.04] * 110, 3], world=4, bucket_mib=32)
 ### BEGIN HIDDEN TESTS
-check(shares=[0.3, 0.9, *[0.004] * 45, 4.5, 1.1] * 2, world=3)
+check(shares=[0.3, 0.9, *[0.004] * 45, 4.5, 1.1] * 2, world=3, bucket_mib=50)
 ### END HIDDEN TESTS
 
 # %% [markdown]

@@ -101,6 +101,15 @@ def train_adam(model, batches, lr):
         solution.train_adam(model, batches, lr)
 
 
+# %% train_adam wrong: AdamW in place of Adam
+def train_adam(model, batches, lr):
+    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.mse_loss(model(x.float()), y).backward()
+        optimizer.step()
+
+
 # %% gan_round right: freezes the idle network, and runs the generator twice
 def gan_round(generator, critic, generator_optimizer, critic_optimizer, real, noise):
     generator_optimizer.zero_grad()
@@ -116,7 +125,7 @@ def gan_round(generator, critic, generator_optimizer, critic_optimizer, real, no
     generator_optimizer.step()
 
 
-# %% gan_round wrong: the usual loop, whose second backward pass fills the critic's gradients too
+# %% gan_round wrong: the usual loop, whose second backward pass fills the discriminator's gradients too
 def gan_round(generator, critic, generator_optimizer, critic_optimizer, real, noise):
     (critic(generator(noise).detach()).mean() - critic(real).mean()).backward()
     critic_optimizer.step()
@@ -144,7 +153,7 @@ def gan_round(generator, critic, generator_optimizer, critic_optimizer, real, no
     critic_optimizer.state.clear()
 
 
-# %% gan_round wrong: leaves the critic frozen
+# %% gan_round wrong: leaves the discriminator frozen
 def gan_round(generator, critic, generator_optimizer, critic_optimizer, real, noise):
     critic.requires_grad_(True)
     solution.gan_round(generator, critic, generator_optimizer, critic_optimizer, real, noise)

@@ -1,9 +1,9 @@
 # %% [markdown]
-# # Lab: four copies of the model, and how to lose them
+# # Lab: four copies of the model, and how to remove them
 #
-# Training with Adam holds the weights, their gradients and two running averages, and for a moment in every
-# step a fifth copy as well. You will predict the state on paper, then remove the copies one at a time, while
-# the weights come out the same.
+# Training with Adam holds the weights, their gradients and Adam's first and second moments. During each
+# step it briefly holds a fifth copy as well. You will calculate the state, then remove the copies one at a
+# time, and the trained weights will stay the same.
 #
 # This lab goes with the chapter **Optimizer state** and takes about 55 minutes. Write each answer in
 # place of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your
@@ -41,7 +41,8 @@ lab = Lab(
 # %% [markdown]
 # The models here are wide and the batches small, so nearly all the memory is copies of the weights. Budgets
 # are given as multiples of **W**, the bytes of the model's weights. They count *growth*: the weights
-# themselves, which exist before your function is called, are not included.
+# themselves, which exist before your function is called, are not included. Every model arrives without
+# gradients at the first call, and all the arithmetic is done on the GPU.
 
 
 # %%
@@ -54,7 +55,7 @@ def make_model(widths, dtype=torch.float32):
 
 
 def make_batches(count, width, dtype=torch.float32):
-    """A list of `count` pairs (x, y), of 16 rows each."""
+    """A list of `count` pairs (x, y), of 16 samples each."""
     return [tuple(torch.randn(2, 16, width, device="cuda", dtype=dtype)) for _ in range(count)]
 
 
@@ -71,37 +72,57 @@ OPTIMIZERS = {
 }
 
 
-def check_adam_training(train, depth, width, copies, cause):
+def check_adam_training(train, depth, width, copies, steps, lr):
     """The check of questions 2 and 4: memory on a large model, then values on a small one."""
     with sizes_only():
         model, batches = make_model([width] * (depth + 1)), make_batches(3, width)
-        with measure() as run, watch_batches(model):
-            train(model, batches, 0.01)
-    assert_peak(run, copies * weight_bytes(model), cause=cause)
-    cause = "Adam's two averages should be on the GPU, for every parameter"
-    checks.assert_at_least("peak", run.peak_bytes, 1.75 * weight_bytes(model), cause=cause)
+        with measure() as run, watch_batches(model[0]):
+            train(model, batches, lr)
+    size_bytes = weight_bytes(model)
+    mistakes = {
+        "that is 4 W: the gradients, the two moments and a temporary for all parameters": 4 * size_bytes,
+        "that is 3 W: the two moments, and all the gradients at once": 3 * size_bytes,
+    }
+    assert_peak(run, copies * size_bytes, mistakes=mistakes)
+    cause = "that is less than Adam's two moments need on the GPU"
+    checks.assert_at_least("peak", run.peak_bytes, 1.75 * size_bytes, cause=cause)
 
-    model, batches = make_model([8] * 4, torch.float64), make_batches(4, 8, torch.float64)
-    twin, lr = copy.deepcopy(model), 1 / depth
-    train(model, batches, lr)
-    optimizer = torch.optim.Adam(twin.parameters(), lr=lr)
-    for x, y in batches:
-        optimizer.zero_grad()
-        F.mse_loss(twin(x), y).backward()
-        optimizer.step()
-    cause = "each batch needs fresh gradients and one Adam step at `lr`, with the state of the steps before"
-    checks.assert_close("trained weights", model.state_dict(), twin.state_dict(), tolerance=1e-5, cause=cause)
+    model, batches = make_model([8] * 4), make_batches(steps, 8)
+    start = copy.deepcopy(model)
+    with checks.still_trainable(model):
+        train(model, list(batches), lr)
+
+    def update(algorithm=torch.optim.Adam, zero_grad=True, keep_state=True):
+        twin = copy.deepcopy(start)
+        optimizer = algorithm(twin.parameters(), lr=lr)
+        for x, y in batches:
+            F.mse_loss(twin(x), y).backward()
+            optimizer.step()
+            if zero_grad:
+                optimizer.zero_grad()
+            if not keep_state:
+                optimizer.state.clear()
+        return checks.weights_of(twin) - checks.weights_of(start)
+
+    mistakes = {
+        "the gradients are not cleared between steps": lambda: update(zero_grad=False),
+        "Adam's state starts again at each step": lambda: update(keep_state=False),
+        "that is AdamW, which decays the weights": lambda: update(torch.optim.AdamW),
+    }
+    yours = checks.weights_of(model) - checks.weights_of(start)
+    checks.assert_close("the update of the weights", yours, update(), tolerance=5e-4, mistakes=mistakes)
     return model, batches
 
 
 # %% [markdown]
-# ## 1. The state, on paper (2 points)
+# ## 1. Calculate the state (2 points)
 #
 # Write `predict_state_bytes(model, kind)`. It returns the bytes of GPU memory that the state of
 # `OPTIMIZERS[kind](model.parameters())` will take after its first step, within 2%.
 #
-# Work from the parameters' shapes and dtypes: your function may not allocate GPU memory. Every parameter is
-# a matrix or a vector. Some may be **frozen** (`requires_grad` is false), and they need not be float32.
+# Work from the parameters' shapes and dtypes: your function may not allocate GPU memory, or call
+# `willitfit.estimate_peak`. Every parameter is a matrix or a vector. Some may be **frozen**
+# (`requires_grad` is false), and they need not be float32.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -129,27 +150,34 @@ def predict_state_bytes(model, kind):
 
 # %% test="predict_state_bytes"
 @lab.check("predict_state_bytes", read="What each optimizer keeps")
-def check(widths, dtype, frozen_layers):
-    with sizes_only():
+def check(widths, dtype, frozen):
+    def build():
         model = make_model(widths, dtype)
-        model[: 2 * frozen_layers].requires_grad_(False)
-        with measure() as paper:
-            answers = {kind: predict_state_bytes(model, kind) for kind in OPTIMIZERS}
-        checks.require(paper.peak_bytes == 0, "the answer allocates GPU memory", cause="use the shapes alone")
-        model(torch.ones(1, widths[0], device="cuda", dtype=dtype)).sum().backward()
-        for kind, answer in answers.items():
+        for name in frozen:
+            model.get_parameter(name).requires_grad_(False)
+        return model
+
+    for kind, make_optimizer in OPTIMIZERS.items():
+        with sizes_only():
+            answer, model = checks.on_paper(predict_state_bytes, build(), kind), build()
+            model(torch.ones(1, widths[0], device="cuda", dtype=dtype)).sum().backward()
             with measure() as step:
-                optimizer = OPTIMIZERS[kind](model.parameters())
+                optimizer = make_optimizer(model.parameters())
                 optimizer.step()
-            del optimizer
-            cause = "count what this optimizer keeps, for trainable parameters only, in their own dtype"
-            checks.assert_bytes(kind, answer, step.held_bytes, tolerance=0.02, cause=cause)
+        trained_bytes = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+        mistakes = {
+            "frozen parameters have no state": step.held_bytes * weight_bytes(model) / trained_bytes,
+            f"a number in {dtype} does not take 4 bytes": step.held_bytes * 4 / dtype.itemsize,
+        }
+        parts = {"the trainable weights": trained_bytes}
+        checks.assert_predicted(kind, answer, step.held_bytes, tolerance=0.02, parts=parts, mistakes=mistakes)
+        del optimizer
 
 
-check(widths=[2048, 4096, 1024], dtype=torch.float32, frozen_layers=0)
-check(widths=[4096, 2048, 4096, 2048], dtype=torch.float16, frozen_layers=1)
+check([2048, 4096, 1024], torch.float32, frozen=[])
+check([4096, 1024, 4096, 2048], torch.float16, frozen=["0.weight", "0.bias"])
 ### BEGIN HIDDEN TESTS
-check(widths=[1024, 3072, 2048, 512, 4096], dtype=torch.float64, frozen_layers=2)
+check([1024, 3072, 2048, 512, 4096], torch.float64, frozen=["0.bias", "2.weight", "6.weight", "6.bias"])
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -184,25 +212,24 @@ def train_adam(model, batches, lr):
 
 # %% test="train_adam"
 @lab.check("train_adam", read="The spike inside the step")
-def check(depth, width):
-    cause = "the step makes a temporary for all the parameters at once"
-    check_adam_training(train_adam, depth, width, copies=3.55, cause=cause)
+def check(depth, width, steps, lr):
+    check_adam_training(train_adam, depth, width, 3.55, steps, lr)
 
 
-check(depth=24, width=2048)
+check(depth=24, width=2048, steps=4, lr=0.04)
 ### BEGIN HIDDEN TESTS
-check(depth=20, width=3072)
+check(depth=20, width=3072, steps=7, lr=0.015)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 3. Two networks, one set of gradients (2 points)
 #
-# A GAN trains two networks in turns. Write
+# A GAN trains two networks in turns: a generator, and a discriminator that is called `critic` here. Write
 # `gan_round(generator, critic, generator_optimizer, critic_optimizer, real, noise)`, which does two things,
 # in this order:
 #
 # 1. one step of `critic_optimizer` on `critic(generator(noise)).mean() - critic(real).mean()`;
-# 2. one step of `generator_optimizer` on `-critic(generator(noise)).mean()`, with the updated critic.
+# 2. one step of `generator_optimizer` on `-critic(generator(noise)).mean()`, with the updated discriminator.
 #
 # Each step uses the gradient of its own loss alone. The two networks are the same size, W each, and only one
 # set of gradients may be alive at a time: the budget is **1.5 W**, not counting optimizer state. The
@@ -215,13 +242,13 @@ check(depth=20, width=3072)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# The critic's step needs no graph through the generator. The generator's step does need one through the
-# critic, but not the gradients of the critic's *weights*.
+# The discriminator's step needs no graph through the generator. The generator's step does need one through
+# the discriminator, but not the gradients of the discriminator's *weights*.
 # </details>
 # <details><summary>Hint 3</summary>
 #
 # `loss.backward(inputs=list(network.parameters()))` fills only that network's gradients. Call `zero_grad()`
-# straight after each step.
+# directly after each step.
 # </details>
 
 
@@ -244,31 +271,36 @@ def check(depth, width, make_optimizer):
     with sizes_only():
         nets, batches = [make_model([width] * (depth + 1)) for _ in range(2)], make_batches(2, width)
         optimizers = [torch.optim.SGD(net.parameters()) for net in nets]
-        with measure() as run, watch_batches(nets[0]), watch_batches(nets[1]):
+        with measure() as run, watch_batches(nets[0][0]), watch_batches(nets[1][0]):
             for real, noise in batches:
                 gan_round(*nets, *optimizers, real, noise)
-    assert_peak(run, 1.5 * weight_bytes(nets[0]), cause="both networks hold gradients at the same time")
+    size_bytes = weight_bytes(nets[0])
+    assert_peak(run, 1.5 * size_bytes, mistakes={"that is two sets of gradients at once": 2 * size_bytes})
     checks.require(run.peak_bytes > nets[0][0].weight.nbytes, "no gradients were computed on the GPU")
 
-    nets = nn.ModuleList(make_model([8] * 3, torch.float64) for _ in range(2))
+    nets = nn.ModuleList(make_model([8] * 3) for _ in range(2))
     generator, critic = twins = copy.deepcopy(nets)
     yours, ours = ([make_optimizer(net.parameters()) for net in pair] for pair in (nets, twins))
-    for real, noise in make_batches(3, 8, torch.float64):
-        gan_round(*nets, *yours, real, noise)
+    starts = [checks.weights_of(net) for net in nets]
+    for number, (real, noise) in enumerate(make_batches(3, 8), 1):
+        with checks.still_trainable(nets):
+            gan_round(*nets, *yours, real, noise)
         twins.zero_grad()
         (critic(generator(noise)).mean() - critic(real).mean()).backward()
         ours[1].step()
         twins.zero_grad()
         (-critic(generator(noise)).mean()).backward()
         ours[0].step()
-        checks.require(all(p.requires_grad for p in nets.parameters()), "a network was left frozen")
-    cause = "a step used another loss's gradients, or the wrong critic, or an optimizer lost its state"
-    checks.assert_close("trained weights", nets.state_dict(), twins.state_dict(), tolerance=1e-5, cause=cause)
+        cause = "round 1 was right, so look at what a round leaves in `.grad` and in the optimizers"
+        for i, name in [(1, "critic"), (0, "generator")]:
+            updates = [checks.weights_of(pair[i]) - starts[i] for pair in (nets, twins)]
+            label = f"the update of the {name} after round {number}"
+            checks.assert_close(label, *updates, tolerance=1e-3, cause=cause if number > 1 else "")
 
 
 check(depth=16, width=2048, make_optimizer=partial(torch.optim.SGD, lr=0.5, momentum=0.9))
 ### BEGIN HIDDEN TESTS
-check(depth=12, width=3072, make_optimizer=partial(torch.optim.Adam, lr=0.02))
+check(depth=12, width=3072, make_optimizer=partial(torch.optim.Adam, lr=0.02, eps=1e-4))
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -277,7 +309,7 @@ check(depth=12, width=3072, make_optimizer=partial(torch.optim.Adam, lr=0.02))
 # Write `train_in_backward(model, batches, lr)`. It trains exactly as `train_adam` does, with the state on the
 # GPU, but within **2.55 W**. The state alone is 2 W, so the gradients can never all exist at once.
 #
-# Hand the model back as an ordinary model: a later `backward()` must fill `.grad` and change no weight.
+# Leave the model as an ordinary model: a later `backward()` must fill `.grad` and change no weight.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -312,20 +344,20 @@ def train_in_backward(model, batches, lr):
 
 # %% test="train_in_backward"
 @lab.check("train_in_backward", read="Stepping inside the backward pass")
-def check(depth, width):
-    cause = "each gradient has to be used and freed before the backward pass moves on"
-    model, batches = check_adam_training(train_in_backward, depth, width, copies=2.55, cause=cause)
-    before = copy.deepcopy(model.state_dict())
+def check(depth, width, steps, lr):
+    model, batches = check_adam_training(train_in_backward, depth, width, 2.55, steps, lr)
+    before = checks.weights_of(model)
+    model.zero_grad()
     model(batches[0][0]).sum().backward()
-    cause = "the hooks are still on the parameters"
+    cause = "a hook is still on the parameters"
+    checks.require(checks.weights_of(model).equal(before), "a later backward() changes weights", cause=cause)
     filled = all(p.grad is not None for p in model.parameters())
     checks.require(filled, "a later backward() leaves no gradients", cause=cause)
-    checks.assert_close("weights after a later backward()", model.state_dict(), before, cause=cause)
 
 
-check(depth=24, width=2048)
+check(depth=24, width=2048, steps=4, lr=0.04)
 ### BEGIN HIDDEN TESTS
-check(depth=20, width=3072)
+check(depth=20, width=3072, steps=7, lr=0.015)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -345,6 +377,9 @@ check(depth=20, width=3072)
 #
 # Your budget is **0.35 W**. So you cannot keep the gradients on the GPU, and yet the first update depends on
 # the last gradient. The function is called step after step on the same model, which has no dropout.
+#
+# On a virtual GPU, you may see a `SkippedValuesWarning` about the norm. It does no harm: the check measures
+# memory on a large model whose values are not computed, and checks values on a small one.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -386,32 +421,42 @@ def clipped_step(model, x, y, lr, max_norm):
 # %% test="clipped_step"
 @lab.check("clipped_step", read="Stepping inside the backward pass")
 def check(depth, width, lr, max_norms):
-    model, batches = make_model([8] * 4, torch.float64), make_batches(len(max_norms), 8, torch.float64)
-    twin = copy.deepcopy(model)
-    batches[0] = (batches[0][0], model(batches[0][0]).detach())  # a perfect fit: the gradient is zero
-    for (x, y), max_norm in zip(batches, max_norms, strict=True):
-        with watch_batches(model):
+    model, batches = make_model([8] * 4), make_batches(len(max_norms), 8)
+    batches[-1] = (batches[-1][0], None)  # its targets will be a perfect fit, so that the gradient is zero
+    for number, ((x, y), max_norm) in enumerate(zip(batches, max_norms, strict=True), 1):
+        y = model(x).detach() if y is None else y
+        start, twin = checks.weights_of(model), make_model([8] * 4)
+        twin.load_state_dict(model.state_dict())
+        with watch_batches(model[0]):
             clipped_step(model, x, y, lr, max_norm)
-        twin.zero_grad()
         F.mse_loss(twin(x), y).backward()
-        nn.utils.clip_grad_norm_(twin.parameters(), max_norm)
+        unclipped = -lr * torch.cat([p.grad.cpu().double().flatten() for p in twin.parameters()])
+        norm = nn.utils.clip_grad_norm_(twin.parameters(), max_norm).item()
         torch.optim.SGD(twin.parameters(), lr=lr).step()
-    cause = "norms add as squares; one factor, at most 1, scales all; no hook or gradient may outlive a step"
-    checks.assert_close("trained weights", model.state_dict(), twin.state_dict(), tolerance=1e-5, cause=cause)
+        mistakes = {
+            "the gradient was not clipped": unclipped,
+            "a gradient that is shorter than max_norm was scaled up": unclipped * max_norm / (norm + 1e-6),
+        }
+        label = f"the update of step {number} (norm {norm:.2g}, max_norm {max_norm:g})"
+        updates = [checks.weights_of(net) - start for net in (model, twin)]
+        checks.assert_close(label, *updates, tolerance=1e-3, mistakes=mistakes)
 
-    # An answer may branch on the norm. The step that is clipped needs real values for that.
-    model, [(x, y)] = make_model([width] * (depth + 1)), make_batches(1, width)
-    with measure() as run, watch_batches(model):
+    # An answer may branch on the norm. Outside sizes_only(), the last bias gets a gradient above zero.
+    with sizes_only():
+        model = make_model([width] * (depth + 1))
+    [(x, y)] = make_batches(1, width)
+    with measure() as run, watch_batches(model[0]):
         clipped_step(model, x, y, lr, 1e-4)
         with sizes_only():
             clipped_step(model, x, y, lr, 100.0)
-    assert_peak(run, 0.35 * weight_bytes(model), cause="the gradients pile up on the GPU")
+    size_bytes = weight_bytes(model)
+    assert_peak(run, 0.35 * size_bytes, mistakes={"that is all the gradients at once": size_bytes})
     checks.require(run.peak_bytes > model[0].weight.nbytes, "no gradients were computed on the GPU")
 
 
-check(depth=24, width=2048, lr=2.0, max_norms=[1.0, 0.05, 100.0, 0.02])
+check(depth=24, width=2048, lr=2.0, max_norms=[0.05, 100.0, 0.02, 1.0])
 ### BEGIN HIDDEN TESTS
-check(depth=28, width=1792, lr=1.3, max_norms=[0.5, 50.0, 0.03])
+check(depth=28, width=1792, lr=1.3, max_norms=[50.0, 0.03, 0.5])
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -424,7 +469,7 @@ check(depth=28, width=1792, lr=1.3, max_norms=[0.5, 50.0, 0.03])
 # *Rubric: 1 point for what Adam's step becomes; 1 point for a sound alternative, with its cost.*
 
 # %% [markdown] written="clearing_state" points=2
-# Every step becomes Adam's first step. The averages then hold only the current gradient, so each weight moves
+# Every step becomes Adam's first step. The moments then hold only the current gradient, so each weight moves
 # by the full learning rate in the direction of its gradient's sign: there is no momentum, and the steps no
 # longer shrink when the gradient is small or noisy (1 point). They could move the idle optimizer's state to
 # the host and back, which gives the same updates and costs two copies a turn; or use an optimizer with less

@@ -108,7 +108,7 @@ def train_epoch(model, optimizer, features, labels):
         optimizer.step()
 
 
-# %% train_epoch wrong: trains on the first 100,000 rows, in small batches
+# %% train_epoch wrong: trains on the first 100,000 samples, in small batches
 def train_epoch(model, optimizer, features, labels):
     for x, y in zip(features[:100_000].split(256), labels[:100_000].split(256), strict=True):
         optimizer.zero_grad()
@@ -119,6 +119,26 @@ def train_epoch(model, optimizer, features, labels):
 # %% train_epoch wrong: works on the CPU
 def train_epoch(model, optimizer, features, labels):
     solution.train_epoch(model.cpu(), optimizer, features.cpu(), labels.cpu())
+
+
+# %% train_epoch right: casts the batches, out of habit
+def train_epoch(model, optimizer, features, labels):
+    for x, y in zip(features.split(1024), labels.split(1024), strict=True):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x.to("cuda").float()), y.to("cuda").long()).backward()
+        optimizer.step()
+
+
+# %% train_epoch right: prints the accuracy afterwards
+def train_epoch(model, optimizer, features, labels):
+    solution.train_epoch(model, optimizer, features, labels)
+    with torch.no_grad():
+        print("accuracy", (model(features[:1000]).argmax(1) == labels[:1000]).float().mean().item())
+
+
+# %% train_epoch wrong: makes an optimizer of its own, with the visible learning rate
+def train_epoch(model, optimizer, features, labels):
+    solution.train_epoch(model, torch.optim.SGD(model.parameters(), lr=0.1), features, labels)
 
 
 # %% largest_batch right: doubles, then creeps up in steps of 4%
@@ -165,7 +185,7 @@ def largest_batch(step, rows):
     return 97_000
 
 
-# %% largest_batch wrong: counts up a hundred rows at a time
+# %% largest_batch wrong: counts up a hundred samples at a time
 def largest_batch(step, rows):
     for n in range(100, rows, 100):
         try:
@@ -198,7 +218,7 @@ def largest_batch(step, rows):
     return solution.largest_batch(thrice, rows)
 
 
-# %% largest_batch wrong: stops when the gap is under 1000 rows
+# %% largest_batch wrong: stops when the gap is under 1000 samples
 def largest_batch(step, rows):
     low, high = 1, rows + 1
     while high - low > 1000:
@@ -209,6 +229,18 @@ def largest_batch(step, rows):
         except torch.OutOfMemoryError:
             high = middle
     return low
+
+
+# %% largest_batch wrong: tries again inside the except block
+def largest_batch(step, rows, low=1, high=None):
+    high = high or rows + 1
+    if high - low <= 1:
+        return low
+    try:
+        step((low + high) // 2)
+    except torch.OutOfMemoryError:
+        return largest_batch(step, rows, low, (low + high) // 2)
+    return largest_batch(step, rows, (low + high) // 2, high)
 
 
 # %% accumulate right: weights each batch's mean, in batches of 32
@@ -271,6 +303,13 @@ def accumulate(model, features, labels, batch_size):
     torch.optim.SGD(model.parameters()).step()
 
 
+# %% accumulate wrong: takes chunk(n) for micro-batches of n samples
+def accumulate(model, features, labels, batch_size):
+    model.zero_grad()
+    for x, y in zip(features.chunk(batch_size), labels.chunk(batch_size), strict=True):
+        (F.cross_entropy(model(x), y, reduction="sum") / len(labels)).backward()
+
+
 # %% accumulate_weighted right: divides the gradients at the end
 def accumulate_weighted(model, features, labels, class_weights, batch_size):
     model.zero_grad()
@@ -282,7 +321,7 @@ def accumulate_weighted(model, features, labels, class_weights, batch_size):
         parameter.grad /= total
 
 
-# %% accumulate_weighted right: drops the unlabelled rows of each batch, and skips empty batches
+# %% accumulate_weighted right: drops the unlabelled samples of each batch, and skips empty batches
 def accumulate_weighted(model, features, labels, class_weights, batch_size):
     model.zero_grad()
     total = class_weights[labels[labels >= 0]].sum().item()
@@ -293,14 +332,14 @@ def accumulate_weighted(model, features, labels, class_weights, batch_size):
             (F.cross_entropy(model(x), y, weight=class_weights) * share).backward()
 
 
-# %% accumulate_weighted wrong: divides by the number of rows
+# %% accumulate_weighted wrong: divides by the number of samples
 def accumulate_weighted(model, features, labels, class_weights, batch_size):
     model.zero_grad()
     for x, y in zip(features.split(batch_size), labels.split(batch_size), strict=True):
         (F.cross_entropy(model(x), y, weight=class_weights, reduction="sum") / len(features)).backward()
 
 
-# %% accumulate_weighted wrong: divides by the number of labelled rows
+# %% accumulate_weighted wrong: divides by the number of labelled samples
 def accumulate_weighted(model, features, labels, class_weights, batch_size):
     model.zero_grad()
     labelled = (labels != -100).sum()
@@ -329,3 +368,14 @@ def accumulate_weighted(model, features, labels, class_weights, batch_size):
     shares /= shares.sum()
     for x, y, share in zip(*(each.split(batch_size) for each in (features, labels, shares)), strict=True):
         (F.cross_entropy(model(x), y, reduction="none") * share).sum().backward()
+
+
+# %% accumulate_weighted right: adds up the weights in a Python loop
+def accumulate_weighted(model, features, labels, class_weights, batch_size):
+    model.zero_grad()
+    total = 0.0
+    for label in labels:
+        if label != -100:
+            total += class_weights[label].item()
+    for x, y in zip(features.split(batch_size), labels.split(batch_size), strict=True):
+        (F.cross_entropy(model(x), y, weight=class_weights, reduction="sum") / total).backward()

@@ -1,9 +1,9 @@
 # %% [markdown]
 # # Lab: the whole table as one batch
 #
-# You have a table of 581,012 rows and 54 columns, and a small network that sorts rows into 7 classes.
-# The table takes 120 MiB and the network 16 MiB, and yet one training step on the whole table runs a
-# 15 GiB card out of memory. You will provoke that error, read it, and then get round it four ways.
+# You have a table of 581,012 samples with 54 features each, and a small network that sorts samples into 7
+# classes. The table takes 120 MiB and the network 16 MiB, and yet one training step on the whole table runs
+# a 15 GiB GPU out of memory. You will provoke that error, read it, and then avoid it in four ways.
 #
 # This lab goes with the chapter **Mini-batching** and takes about 50 minutes. Write each answer in
 # place of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your
@@ -24,6 +24,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from willitfit import GiB, Lab, MiB, assert_peak, budget, checks, measure, sizes_only
+from willitfit.checks import unchanged
 from willitfit.conduct import watch_batches, without
 
 lab = Lab(
@@ -64,12 +65,43 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@contextmanager
-def unchanged(*tensors):
-    """Fail if the block changes the values of one of these tensors."""
-    before = [tensor.detach().clone() for tensor in tensors]
-    yield
-    checks.require(all(map(torch.equal, tensors, before)), "the weights or the table were changed")
+def check_accumulation(accumulate, loss_of, features, labels, batch_size):
+    """Questions 4 and 5: `accumulate(model)` leaves the gradient of `loss_of`, in place of an old one."""
+    model = make_model(16, 16)
+    expected = torch.autograd.grad(loss_of(model(features), labels), [*model.parameters()])
+    means = [
+        loss_of(model(x), y)
+        for x, y in zip(features.split(batch_size), labels.split(batch_size), strict=True)
+    ]
+    summed = torch.autograd.grad(sum(means), [*model.parameters()])
+    model(features).square().mean().backward()
+    mistakes = {
+        "the old gradients were kept": [
+            old + new for old, new in zip(gradients(model), expected, strict=True)
+        ],
+        "that is the sum of the micro-batches' mean losses": summed,
+        "each micro-batch counts the same, whatever is in it": [each / len(means) for each in summed],
+    }
+    with (
+        unchanged(features, labels, *model.parameters(), what="a weight or the table"),
+        watch_batches(model[0]),
+    ):
+        accumulate(model)
+    checks.assert_close("gradients", gradients(model), expected, tolerance=1e-4, mistakes=mistakes)
+
+
+def accumulation_budget(model, features, labels, batch_size):
+    """Questions 4 and 5: 1.5 times the peak of one micro-batch, plus 64 MiB."""
+    with sizes_only(), measure() as one:
+        F.cross_entropy(model(features[:batch_size]), labels[:batch_size]).backward()
+        model.zero_grad()
+    return int(1.5 * one.peak_bytes) + 64 * MiB
+
+
+def too_large(batches, batch_size):
+    """What to say if the model got more than a micro-batch at once."""
+    largest = max(batches.sizes, default=0)
+    return f"the model got {largest:,} samples at once, not {batch_size:,}" if largest > batch_size else ""
 
 
 # %% [markdown]
@@ -80,15 +112,15 @@ def unchanged(*tensors):
 # `torch.OutOfMemoryError` and returns the size that PyTorch *tried to allocate*, in bytes, read from the
 # error's text. If the batch fits, it returns 0.
 #
-# The message rounds the size, so within 1% is right. It may be in MiB or in GiB. Do the reading
-# yourself, without `willitfit.explain`.
+# The message rounds the size, so within 1% is right. It may be in MiB or in GiB. Parse the text yourself,
+# without `willitfit.explain`.
 #
-# To see such a message first, run this in a cell of your own. `budget` makes any card behave as a
+# To see such a message first, run this in a cell of your own. `budget` makes any GPU behave as a
 # smaller one:
 #
 # ```python
 # model, (features, labels) = make_model(), make_table()
-# with budget(8 * GiB):
+# with budget(4 * GiB):
 #     F.cross_entropy(model(features), labels).backward()
 # ```
 #
@@ -99,7 +131,7 @@ def unchanged(*tensors):
 # <details><summary>Hint 2</summary>
 #
 # `str(error).split("Tried to allocate ")[1]` starts with the number, a space, and the unit followed by a
-# full stop. `MiB` and `GiB` are already defined, as numbers of bytes.
+# period. `MiB` and `GiB` are already defined, as numbers of bytes.
 # </details>
 
 
@@ -119,21 +151,23 @@ def refused_bytes(model, features, labels):
 @lab.check("refused_bytes", read="Reading the error")
 def check(rows, widths, budget_bytes, fits):
     with sizes_only():
-        model, table = make_model(*widths), make_table(rows)
+        model, table, backward_passes = make_model(*widths), make_table(rows), []
+        model[-1].bias.register_hook(lambda _: backward_passes.append("ran"))
         with budget(budget_bytes), measure() as run, without("explain"), watch_batches(model[0]) as batches:
             answer = refused_bytes(model, *table)
-    checks.require(batches.sizes == [rows], f"the model should get all {rows:,} rows, in one call")
-    checks.require(
-        bool(run.refused_bytes) != fits,
-        "this batch should fit, but it did not" if fits else "this batch should not fit, but it did",
-        cause="run one plain forward and backward pass, with gradients",
-    )
+    checks.require(set(batches.sizes) == {rows}, f"the model should get all {rows:,} samples as one batch")
+    checks.require(run.refused_bytes or backward_passes, "the backward pass did not run")
+    checks.require(bool(run.refused_bytes) != fits, f"this batch should {'' if fits else 'not '}fit")
     truth_bytes = 0 if fits else run.refused_bytes[0]
-    cause = "check the unit, and that you read the figure after 'Tried to allocate'"
-    checks.assert_bytes("refused request", answer, truth_bytes, tolerance=0.01, cause=cause)
+    mistakes = {
+        "the message is in MiB here, not GiB": truth_bytes * 1024,
+        "a GiB is 1024³ bytes, not 1000³": truth_bytes / 1.024**3,
+        "a MiB is 1024² bytes, not 1000²": truth_bytes / 1.024**2,
+    }
+    checks.assert_bytes("refused request", answer, truth_bytes, tolerance=0.01, mistakes=mistakes)
 
 
-check(rows=581_012, widths=(2000, 2000), budget_bytes=8 * GiB, fits=False)
+check(rows=581_012, widths=(2000, 2000), budget_bytes=4 * GiB, fits=False)
 check(rows=60_000, widths=(2000, 2000), budget_bytes=1536 * MiB, fits=False)
 check(rows=10_000, widths=(2000, 2000), budget_bytes=1 * GiB, fits=True)
 ### BEGIN HIDDEN TESTS
@@ -143,23 +177,23 @@ check(rows=200_000, widths=(100, 100), budget_bytes=1 * GiB, fits=True)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 2. Train on every row, within budget (2 points)
+# ## 2. Train on every sample, within budget (2 points)
 #
-# Write `train_epoch(model, optimizer, features, labels)`. It makes one pass over the table in
-# mini-batches: **every row exactly once**, in any order, with one optimizer step on the mean
-# `F.cross_entropy` of each batch.
+# Write `train_epoch(model, optimizer, features, labels)`. It makes one pass over the table in mini-batches,
+# and trains on **every sample exactly once**, in any order. For each batch it takes one step of `optimizer`
+# on the mean `F.cross_entropy`, on the GPU.
 #
 # You choose the batch size. For hidden layers up to 2000 wide, the peak may be at most **512 MiB** above
-# what the model and the table already take.
+# what the model and the table already take. The optimizer is SGD, with or without momentum.
 #
 # <details><summary>Hint 1</summary>
 #
-# At the peak, each row of a batch has about four float32 vectors of width 2000 alive. How many rows is
+# At the peak, each sample of a batch has about four float32 vectors of width 2000 alive. How many samples is
 # 512 MiB? Stay well below that.
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# `features.split(n)` gives views of `n` rows each, and a shorter last one. It copies nothing.
+# `features.split(n)` gives views of `n` samples each, and a shorter last one. It copies nothing.
 # </details>
 # <details><summary>Hint 3</summary>
 #
@@ -179,52 +213,71 @@ def train_epoch(model, optimizer, features, labels):
 
 # %% test="train_epoch"
 @lab.check("train_epoch", read="The peak is a straight line")
-def check(rows, width, steps, small_rows):
+def check(rows, width, steps, small_rows, **sgd):
+    def train(model, table, identify, **limits):
+        optimizer = torch.optim.SGD(model.parameters(), **sgd)
+        watching = checks.watch_steps(model[0], optimizer, identify)
+        with measure() as run, watch_batches(model[0], **limits) as calls, watching as batches:
+            train_epoch(model, optimizer, *table)
+        checks.require(batches, "`optimizer` took no step after a backward pass")
+        trained, samples = sum(map(len, batches)), len(table[0])
+        complete = trained == samples or (calls.stopped and trained < samples)
+        checks.require(complete, f"the steps used {trained:,} samples, and the table has {samples:,}")
+        return run, batches
+
     with sizes_only():
         model, table = make_model(width, width), make_table(rows)
-        with measure() as run, watch_batches(model[0], stop_after=steps, budget_bytes=512 * MiB) as batches:
-            train_epoch(model, torch.optim.SGD(model.parameters()), *table)
-    assert_peak(run, 512 * MiB, cause="the batches are too large, or something is kept from each")
-    seen = f"the model saw {batches.rows:,} of {rows:,} rows"
-    checks.require(batches.stopped or batches.rows == rows, seen, cause="rows are skipped or repeated")
+        run, _ = train(model, table, lambda x: torch.empty(len(x)), stop_after=steps, budget_bytes=512 * MiB)
+    assert_peak(run, 512 * MiB)
 
-    # With real values: replay your batches on a twin, and compare the weights.
-    model, (features, labels) = make_model(8, 8, torch.float64), make_table(small_rows, torch.float64)
-    features[:, 0] = torch.arange(small_rows) / small_rows  # so that a row tells its number
-    twin = copy.deepcopy(model)
-    with watch_batches(model[0], keep=True, stop_after=200) as batches:
-        train_epoch(model, torch.optim.SGD(model.parameters(), lr=0.1), features, labels)
-    order = [(batch[:, 0] * small_rows).round().long() for batch in batches.inputs]
-    once = len({row for batch in order for row in batch.tolist()}) == batches.rows
-    checks.require(once and (batches.stopped or batches.rows == small_rows), "each row should be used once")
-    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
-    for batch in order:
-        optimizer.zero_grad()
-        F.cross_entropy(twin(features[batch]), labels[batch]).backward()
-        optimizer.step()
-    cause = "each batch needs zero_grad, backward and step, with its own labels"
-    checks.assert_close("trained weights", model.state_dict(), twin.state_dict(), cause=cause)
+    # With real values: your batches are repeated on a copy of the model, and the updates compared.
+    model, (features, labels) = make_model(8, 8), make_table(small_rows)
+    features[:, 0] = torch.arange(small_rows) / small_rows  # so that a sample tells its number
+    start = copy.deepcopy(model)
+    _, batches = train(
+        model, (features, labels), lambda x: (x[:, 0].cpu() * small_rows).round(), stop_after=200
+    )
+    checks.require(len(torch.cat(batches).unique()) == sum(map(len, batches)), "a sample was used twice")
+
+    def update(zero_grad=True, reduction="mean"):
+        twin = copy.deepcopy(start)
+        optimizer = torch.optim.SGD(twin.parameters(), **sgd)
+        for batch in batches:
+            if zero_grad:
+                optimizer.zero_grad()
+            F.cross_entropy(
+                twin(features[batch.long()]), labels[batch.long()], reduction=reduction
+            ).backward()
+            optimizer.step()
+        return checks.weights_of(twin) - checks.weights_of(start)
+
+    mistakes = {
+        "the gradients are not cleared between steps": lambda: update(zero_grad=False),
+        "the loss is a sum over the batch, not a mean": lambda: update(reduction="sum"),
+    }
+    yours = checks.weights_of(model) - checks.weights_of(start)
+    checks.assert_close("the update of the weights", yours, update(), tolerance=0.03, mistakes=mistakes)
 
 
-check(rows=581_012, width=2000, steps=300, small_rows=1001)
-check(rows=50_021, width=2000, steps=5, small_rows=18_013)  # several steps, even with large batches
+check(rows=581_012, width=2000, steps=20, small_rows=1001, lr=0.1)
+check(rows=50_021, width=2000, steps=300, small_rows=18_013, lr=0.1)  # several steps, even with large batches
 ### BEGIN HIDDEN TESTS
-check(rows=120_011, width=1900, steps=4000, small_rows=20_011)
+check(rows=120_011, width=1900, steps=1000, small_rows=20_011, lr=0.03, momentum=0.5)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 3. Find the largest batch (2 points)
 #
-# Write `largest_batch(step, rows)`. Calling `step(n)` runs one training step on `n` rows, and raises
+# Write `largest_batch(step, rows)`. Calling `step(n)` runs one training step on `n` samples, and raises
 # `torch.OutOfMemoryError` if they do not fit. Each call starts afresh. Return the largest `n`, from 1
-# to `rows`, that fits; up to 5% below that is fine too. One row always fits, and so may all of them.
+# to `rows`, that fits; up to 5% below that is fine too. One sample always fits, and so may all of them.
 #
 # Real steps are slow, so you may call `step` at most **40 times**. Write the search yourself, without
 # `willitfit.largest_fit`, and leave the memory cap as it is.
 #
 # <details><summary>Hint 1</summary>
 #
-# If `n` rows fit, so do fewer. What does one try in the middle of the range rule out?
+# If `n` samples fit, so do fewer. What does one try in the middle of the range rule out?
 # </details>
 # <details><summary>Hint 2</summary>
 #
@@ -250,64 +303,71 @@ def largest_batch(step, rows):
 
 # %% test="largest_batch"
 @lab.check("largest_batch", read="Finding the largest batch")
-def check(rows, width, budget_bytes):
-    tries = []
+def check(rows, width, budget_bytes, extra_mib_per_sample=0):
+    tries, fitted, levels_bytes = [], [0], []
 
-    def require_few_tries():
-        checks.require(len(tries) <= 40, "more than 40 calls of step", cause="halve the range with each try")
+    def train_on(n):
+        model.zero_grad()
+        torch.cuda.empty_cache()
+        levels_bytes.append(torch.cuda.memory_allocated())
+        _extra = torch.empty(n * extra_mib_per_sample * MiB, dtype=torch.uint8, device="cuda")
+        F.cross_entropy(model(features[:n]), labels[:n]).backward()
 
     def step(n):
         tries.append(n)
-        require_few_tries()
-        model.zero_grad()
-        torch.cuda.empty_cache()
-        F.cross_entropy(model(features[:n]), labels[:n]).backward()
+        checks.require(len(tries) <= 40, "more than 40 calls of step")
+        train_on(n)
+        fitted.append(n)
 
     with sizes_only():
         model, (features, labels) = make_model(width, width), make_table(rows)
         with budget(budget_bytes):
             with without("largest_fit"):
                 n = checks.as_count(largest_batch(step, rows), "the batch size")
-            require_few_tries()  # a wide `except` swallows the failure inside step
+            checks.require(len(tries) <= 40, "more than 40 calls of step")  # if the answer caught the failure
             checks.require(1 <= n <= rows, f"{n:,} is not between 1 and {rows:,}")
-            tries.clear()
-            cause = "return the last size that fitted, not the last one tried"
-            checks.assert_runs(f"a step on {n:,} rows", lambda: step(n), cause=cause)
+            cause = f"the largest size that fitted in your search was {max(fitted):,}" if tries else ""
+            if tries and max(levels_bytes) > levels_bytes[0] + 16 * MiB:
+                cause = "an earlier try's tensors were still alive, as they are inside an `except` block"
+            checks.assert_runs(f"a step on {n:,} samples", lambda: train_on(n), cause=cause)
             if (more := int(n / 0.94) + 1) <= rows:
-                cause = "the search stops too early"
-                checks.assert_runs_out(f"a step on {more:,} rows", lambda: step(more), cause=cause)
+                checks.assert_runs_out(f"you say {n:,}, but {more:,}", lambda: train_on(more), cause=cause)
 
 
 check(rows=581_012, width=2000, budget_bytes=3 * GiB)
 check(rows=300, width=500, budget_bytes=1 * GiB)
 ### BEGIN HIDDEN TESTS
 check(rows=300_000, width=1300, budget_bytes=900 * MiB)
-check(rows=50_000, width=500, budget_bytes=1 * GiB)
+check(rows=50_000, width=600, budget_bytes=1200 * MiB)
+check(rows=9000, width=100, budget_bytes=1500 * MiB, extra_mib_per_sample=200)
+check(rows=700, width=100, budget_bytes=600 * MiB, extra_mib_per_sample=400)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 4. The whole table's gradient, a piece at a time (2 points)
+# ## 4. Gradient accumulation (2 points)
 #
 # Sometimes you do want the gradient of the whole table. Write
-# `accumulate(model, features, labels, batch_size)`. Afterwards each parameter's `.grad` must be what
-# `F.cross_entropy(model(features), labels).backward()` gives on a fresh model, but the peak may be no
-# more than about that of one batch of `batch_size` rows.
+# `accumulate(model, features, labels, batch_size)`, which computes it on the GPU in *micro-batches* of
+# `batch_size` samples. Afterwards each parameter's `.grad` must be what
+# `F.cross_entropy(model(features), labels).backward()` gives on a fresh model.
 #
-# The rows may not divide evenly into batches, and the model may arrive with **old gradients** in it.
-# Do not change the weights or the table.
+# - The peak may be at most **1.5 times** that of a forward and backward pass on one micro-batch, plus 64 MiB.
+# - The last micro-batch may be smaller, and the model may arrive with **old gradients** in it.
+# - Do not change the weights or the table.
 #
 # <details><summary>Hint 1</summary>
 #
-# `backward()` adds to `.grad`, and it frees the batch's activations. Call it once per batch.
+# `backward()` adds to `.grad`, and it frees the micro-batch's activations. Call it once per micro-batch.
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# Each batch's loss is a mean over *its* rows. What share of the table's mean is a batch of 5 rows, beside
-# batches of 32?
+# Each micro-batch's loss is a mean over *its* samples. What share of the table's mean is a micro-batch of 5
+# samples, when the others have 32?
 # </details>
 # <details><summary>Hint 3</summary>
 #
-# Start with `model.zero_grad()`. Use `reduction="sum"`, and divide each batch's loss by `len(features)`.
+# Start with `model.zero_grad()`. Use `reduction="sum"`, and divide each micro-batch's loss by
+# `len(features)`.
 # </details>
 
 
@@ -322,31 +382,30 @@ def accumulate(model, features, labels, batch_size):
 
 # %% test="accumulate"
 @lab.check("accumulate", read="Accumulating gradients")
-def check(rows, batch_size, budget_bytes, small_rows):
+def check(rows, width, batch_size, small_rows, small_batch_size):
     with sizes_only():
-        model, table = make_model(), make_table(rows)
+        model, table = make_model(width, width), make_table(rows)
+        budget_bytes = accumulation_budget(model, *table, batch_size)
         with measure() as run, watch_batches(model[0], stop_after=40, budget_bytes=budget_bytes) as batches:
             accumulate(model, *table, batch_size)
-    assert_peak(run, budget_bytes, cause="a batch's activations stay until backward() is called on its loss")
-    checks.require(batches.stopped or batches.rows >= rows, f"the model saw only {batches.rows:,} rows")
+    assert_peak(run, budget_bytes, cause=too_large(batches, batch_size))
+    batches.require_all(rows)
 
-    model, (features, labels) = make_model(16, 16, torch.float64), make_table(small_rows, torch.float64)
-    expected = torch.autograd.grad(F.cross_entropy(model(features), labels), list(model.parameters()))
-    model(features).sum().backward()  # old gradients
-    with unchanged(features, labels, *model.parameters()), watch_batches(model[0]):
-        accumulate(model, features, labels, 32)
-    cause = "old gradients were kept, or the batches are not weighted by their share of the rows"
-    checks.assert_close("gradients", gradients(model), expected, cause=cause)
+    table = make_table(small_rows)
+    check_accumulation(
+        lambda model: accumulate(model, *table, small_batch_size), F.cross_entropy, *table, small_batch_size
+    )
 
 
-check(rows=581_012, batch_size=20_000, budget_bytes=800 * MiB, small_rows=101)
+check(rows=581_012, width=2000, batch_size=20_000, small_rows=101, small_batch_size=32)
+check(rows=581_012, width=1000, batch_size=32, small_rows=60, small_batch_size=20)
 ### BEGIN HIDDEN TESTS
-check(rows=77_777, batch_size=6000, budget_bytes=300 * MiB, small_rows=71)
-check(rows=45_000, batch_size=50_000, budget_bytes=1800 * MiB, small_rows=20)
+check(rows=77_777, width=2400, batch_size=6000, small_rows=71, small_batch_size=7)
+check(rows=45_000, width=1500, batch_size=50_000, small_rows=20, small_batch_size=64)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 5. When rows do not count the same (3 points)
+# ## 5. When samples do not count the same (3 points)
 #
 # Real tables have rare classes and missing labels. The loss is now
 #
@@ -354,25 +413,26 @@ check(rows=45_000, batch_size=50_000, budget_bytes=1800 * MiB, small_rows=20)
 # F.cross_entropy(model(features), labels, weight=class_weights)
 # ```
 #
-# where `class_weights` has one number per class, and a row whose label is `-100` is ignored. Write
+# where `class_weights` has one number per class, and a sample whose label is `-100` is ignored. Write
 # `accumulate_weighted(model, features, labels, class_weights, batch_size)`, which leaves this loss's
-# gradient in `.grad`, under the same rules as in question 4. A whole batch may be unlabelled.
+# gradient in `.grad`, under the same rules as in question 4. A whole micro-batch may be unlabelled.
 #
 # Your answer to question 4, with `weight=` added, gives the wrong gradient here and no error.
 # Write this answer so that it stands alone.
 #
 # <details><summary>Hint 1</summary>
 #
-# Try a tensor of three rows. Compare `reduction="sum"` with `reduction="mean"`: what was the sum divided by?
+# Try a tensor of three samples. Compare `reduction="sum"` with `reduction="mean"`: what was the sum divided
+# by?
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# The mean divides by the total weight of the labelled rows. That total depends on the labels alone, so you
-# can have it for the whole table before the model runs. Mind that `class_weights[-100]` is an error.
+# The mean divides by the total weight of the labelled samples. That total depends on the labels alone, so you
+# can have it for the whole table before the model runs. Note that `class_weights[-100]` is an error.
 # </details>
 # <details><summary>Hint 3</summary>
 #
-# `total = class_weights[labels[labels != -100]].sum()`. Divide each batch's *summed* loss by it.
+# `total = class_weights[labels[labels != -100]].sum()`. Divide each micro-batch's *summed* loss by it.
 # </details>
 
 
@@ -388,47 +448,52 @@ def accumulate_weighted(model, features, labels, class_weights, batch_size):
 
 # %% test="accumulate_weighted"
 @lab.check("accumulate_weighted", read="Accumulating gradients")
-def check(width, batch_size, budget_bytes, small_rows, unlabelled):
-    model, (features, labels) = make_model(16, 16, torch.float64), make_table(small_rows, torch.float64)
-    class_weights = torch.rand(7, device="cuda", dtype=torch.float64) * 5 + 0.1
+def check(rows, width, batch_size, small_rows, small_batch_size, unlabelled):
+    class_weights = torch.rand(small_rows, device="cuda")[-7:] * 5 + 0.1
+    features, labels = make_table(small_rows)
     labels[unlabelled] = -100
-    loss = F.cross_entropy(model(features), labels, weight=class_weights)
-    expected = torch.autograd.grad(loss, list(model.parameters()))
-    model(features).sum().backward()  # old gradients
-    with unchanged(features, labels, class_weights, *model.parameters()), watch_batches(model[0]):
-        accumulate_weighted(model, features, labels, class_weights, 32)
-    cause = "this mean does not divide by the number of rows, and old gradients have to go"
-    checks.assert_close("gradients", gradients(model), expected, cause=cause)
+    with unchanged(class_weights, what="class_weights"):
+        check_accumulation(
+            lambda model: accumulate_weighted(model, features, labels, class_weights, small_batch_size),
+            lambda scores, labels: F.cross_entropy(scores, labels, weight=class_weights),
+            features,
+            labels,
+            small_batch_size,
+        )
 
     with sizes_only():
-        model, (features, _) = make_model(width, width), make_table(250_000)
-    labels, class_weights = torch.randint(7, (250_000,), device="cuda"), class_weights.float()
+        model = make_model(width, 16)
+    features, labels = make_table(rows)  # with values, since an answer may branch on the labels
+    labels[unlabelled] = -100
+    budget_bytes = accumulation_budget(model, features, labels, batch_size)
     with measure() as run, watch_batches(model[0], stop_after=8, budget_bytes=budget_bytes) as batches:
         accumulate_weighted(model, features, labels, class_weights, batch_size)
-    assert_peak(run, budget_bytes, cause="a batch's activations stay until backward() is called on its loss")
-    checks.require(batches.stopped or batches.rows >= 250_000, f"the model saw only {batches.rows:,} rows")
+    assert_peak(run, budget_bytes, cause=too_large(batches, batch_size))
+    batches.require_all(int((labels != -100).sum()))
 
 
-check(width=2000, batch_size=40_000, budget_bytes=1600 * MiB, small_rows=101, unlabelled=slice(25, 70))
+check(rows=4000, width=40_000, batch_size=500, small_rows=101, small_batch_size=32, unlabelled=slice(25, 70))
 ### BEGIN HIDDEN TESTS
-check(width=3000, batch_size=24_000, budget_bytes=1500 * MiB, small_rows=135, unlabelled=slice(3, None, 4))
+check(
+    rows=3001, width=30_000, batch_size=4, small_rows=135, small_batch_size=11, unlabelled=slice(3, None, 4)
+)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 6. In your own words (2 points, marked by a person)
 #
-# A colleague adds `nn.BatchNorm1d` after each hidden layer, and uses your `accumulate` with batches of 8
-# "because it gives the same gradient as the whole table". In three or four sentences: why is that no longer
-# true, and what could they change so that it is?
+# A colleague adds `nn.BatchNorm1d` after each hidden layer, and uses your `accumulate` with micro-batches
+# of 8 "because it gives the same gradient as the whole table". In three or four sentences: why is that no
+# longer true, and what could they change so that it is?
 #
 # *Rubric: 1 point for why the gradient differs; 1 point for a change that restores it, with the reason.*
 
 # %% [markdown] written="batch_norm" points=2
-# Batch norm normalises each row with the mean and variance of the batch that it is in. A row's loss then
-# depends on its 7 neighbours and not on the whole table, so the table's loss is no longer a sum of the
-# batches' losses, and no weighting mends that (1 point). Layer norm or group norm treat each row by itself,
-# and so does batch norm in `eval()` mode with frozen statistics; with any of these the sum is exact again
-# (1 point). Larger batches only shrink the difference, and earn no point alone.
+# Batch norm normalises each sample with the mean and variance of the batch that it is in. A sample's loss
+# then depends on its 7 neighbours and not on the whole table, so the table's loss is no longer a sum of the
+# batches' losses, and no weighting fixes that (1 point). Layer norm or group norm treat each sample by
+# itself, and so does batch norm in `eval()` mode with frozen statistics; with any of these the sum is exact
+# again (1 point). Larger batches only shrink the difference, and earn no point alone.
 
 # %%
 lab.score()

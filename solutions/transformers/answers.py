@@ -58,12 +58,12 @@ def attend(q, k, v, heads):
     return torch.cat(parts, dim=2).transpose(1, 2).flatten(2)
 
 
-# %% attend wrong: the textbook
+# %% attend wrong: naive attention
 def attend(q, k, v, heads):
     return textbook_attend(q, k, v, heads)
 
 
-# %% attend wrong: checkpoints the textbook as a whole
+# %% attend wrong: checkpoints naive attention as a whole
 def attend(q, k, v, heads):
     return checkpoint(textbook_attend, q, k, v, heads, use_reentrant=False)
 
@@ -98,7 +98,7 @@ def attend(q, k, v, heads):
     return mixed.unflatten(0, (-1, heads)).transpose(1, 2).flatten(2)
 
 
-# %% attend wrong: works in bfloat16, which only some cards fuse
+# %% attend wrong: works in bfloat16, which only some GPUs fuse
 def attend(q, k, v, heads):
     with torch.autocast("cuda", torch.bfloat16):
         return solution.attend(q, k, v, heads).float()
@@ -107,6 +107,13 @@ def attend(q, k, v, heads):
 # %% attend wrong: chunks of queries, each masked as if it were the first
 def attend(q, k, v, heads):
     return torch.cat([solution.attend(part, k, v, heads) for part in q.split(1024, dim=1)], dim=1)
+
+
+# %% attend wrong: builds one mask of length × length
+def attend(q, k, v, heads):
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    mask = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device="cuda").tril()
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
 # %% LoRALinear right: F.linear twice, and A is the one that starts at zero
@@ -181,7 +188,7 @@ def generate(model, prompts, count):
     return torch.cat(text[-count:], dim=1)
 
 
-# %% generate right: one text at a time
+# %% generate right: one sequence at a time
 @torch.no_grad()
 def generate(model, prompts, count):
     texts = []
@@ -222,7 +229,7 @@ def generate(model, prompts, count):
     return torch.cat(written, dim=1)
 
 
-# %% generate wrong: reads the whole text again for each token
+# %% generate wrong: reads the whole sequence again for each token
 def generate(model, prompts, count):
     for _ in range(count):
         prompts = torch.cat([prompts, solution.generate(model, prompts, 1)], dim=1)
@@ -248,6 +255,15 @@ def generate(model, prompts, count):
     for piece in prompts.split(256, dim=1):
         written = solution.generate(model, piece, count)
     return written
+
+
+# %% generate wrong: feeds the whole sequence into one cache again and again
+@torch.no_grad()
+def generate(model, prompts, count):
+    cache = {}
+    for _ in range(count):
+        prompts = torch.cat([prompts, model.head(model.body(prompts, cache)[:, -1:]).argmax(-1)], dim=1)
+    return prompts[:, -count:]
 
 
 # %% lm_loss right: an autograd function that works out the gradients as it goes

@@ -1,9 +1,9 @@
 # %% [markdown]
-# # Lab: a language model on a small card
+# # Lab: a language model on a small GPU
 #
-# A transformer has tensors that grow with the square of the text, with the size of the vocabulary, and
-# with every token that it writes. You will predict one of them, and write four pieces of a language model
-# so that the others never exist.
+# A transformer has tensors that grow with the square of the sequence length, with the size of the
+# vocabulary, and with every token that it writes. You will predict one of them, and write four pieces of a
+# language model so that the others never exist.
 #
 # This lab goes with the chapter **Transformers** and takes about 60 minutes. Write each answer in place
 # of `raise NotImplementedError()`, run its cell, then run the check below it. Add cells of your own
@@ -16,6 +16,8 @@ import willitfit
 willitfit.setup()
 
 # %%
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -24,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from willitfit import Lab, MiB, assert_peak, checks, measure, sizes_only
+from willitfit.checks import on_gpu_only
 from willitfit.conduct import watch_batches
 
 lab = Lab(
@@ -94,8 +97,8 @@ class Decoder(nn.Module):
 # ## 1. Size the KV cache (1 point)
 #
 # Write `kv_cache_bytes(model, batch, length)`: the bytes in the cache after the model has read `batch`
-# texts of `length` tokens each, without gradients. Work it out on paper, and allocate nothing. The model
-# may be in float32 or float16. Within 5% is right.
+# sequences of `length` tokens each, without gradients. Calculate it: allocate nothing on the GPU, and do
+# not call `willitfit.estimate_peak`. The model may be in float32 or float16. Within 5% is right.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -119,34 +122,39 @@ def kv_cache_bytes(model, batch, length):
 @lab.check("kv_cache_bytes", read="The KV cache")
 def check(sizes, dtype, batch, length):
     with sizes_only():
+        answer = checks.on_paper(kv_cache_bytes, Decoder(*sizes, vocabulary=100, dtype=dtype), batch, length)
         model, cache = Decoder(*sizes, vocabulary=100, dtype=dtype), {}
         tokens = torch.zeros(batch, length, dtype=torch.long, device="cuda")
-        with measure() as paper:
-            answer = kv_cache_bytes(model, batch, length)
         with measure() as run, torch.no_grad():
             model.body(tokens, cache)
-    checks.require(paper.peak_bytes == 0, "the answer allocated GPU memory", cause="use the sizes alone")
-    cause = "count keys and values, in every block, for kv_heads heads, in the model's dtype"
-    checks.assert_bytes("cache", answer, run.held_bytes, tolerance=0.05, cause=cause)
+    mistakes = {
+        "the cache holds kv_heads heads, not all the query heads": run.held_bytes
+        * model.heads
+        / model.kv_heads,
+        f"a number in {dtype} does not take 4 bytes": run.held_bytes * 4 / dtype.itemsize,
+        "that is one block's cache": run.held_bytes / model.depth,
+    }
+    checks.assert_bytes("cache", answer, run.held_bytes, tolerance=0.05, mistakes=mistakes)
 
 
 check(sizes=(6, 8, 8, 64), dtype=torch.float32, batch=4, length=2048)
-check(sizes=(4, 16, 4, 64), dtype=torch.float16, batch=16, length=2048)
+check(sizes=(5, 12, 4, 64), dtype=torch.float16, batch=16, length=2048)
 ### BEGIN HIDDEN TESTS
 check(sizes=(3, 6, 2, 128), dtype=torch.float16, batch=32, length=1536)
-check(sizes=(5, 12, 3, 32), dtype=torch.float32, batch=32, length=1024)
+check(sizes=(7, 12, 3, 32), dtype=torch.float32, batch=24, length=1024)
 ### END HIDDEN TESTS
 
 # %% [markdown]
-# ## 2. Attention without the square (2 points)
+# ## 2. Attention in linear memory (2 points)
 #
-# `textbook_attend` below is causal attention as the papers write it. Write `attend(q, k, v, heads)`, with
-# the same result and the same gradients, computed on the GPU. `q`, `k`, `v` and the result are float32,
-# of shape `(batch, length, width)`.
+# `textbook_attend` below is naive causal attention, as the papers write it. Write `attend(q, k, v, heads)`,
+# with the same result and the same gradients, computed on the GPU. `q`, `k`, `v` and the result are
+# float32, of shape `(batch, length, width)`.
 #
-# The forward and backward passes together may peak at **24 times the size of `q`**, at lengths up to 8192.
-# The textbook needs over 250 times at length 4096. If you call a fused kernel, it **must get float32 tensors
-# of four dimensions**: with others, some cards and some versions of PyTorch fall back to the textbook way.
+# The forward and backward passes together may peak at **24 times the size of `q`**, at lengths up to 8192
+# and widths from 256. Naive attention needs over 250 times at length 4096. If you call a fused kernel, it
+# **must get float32 tensors of four dimensions**: with others, some GPUs and some versions of PyTorch fall
+# back to naive attention.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -155,7 +163,7 @@ check(sizes=(5, 12, 3, 32), dtype=torch.float32, batch=32, length=1024)
 # <details><summary>Hint 2</summary>
 #
 # `F.scaled_dot_product_attention` wants `(batch, heads, length, head size)`, and does the scaling itself.
-# Ask for the mask with `is_causal=True`: a mask that you build is a square again.
+# Ask for the mask with `is_causal=True`: a mask that you build has `length` in its shape twice again.
 # </details>
 
 
@@ -166,17 +174,6 @@ def textbook_attend(q, k, v, heads):
     future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
     mixed = scores.masked_fill(future, -torch.inf).softmax(dim=-1) @ v
     return mixed.transpose(1, 2).flatten(2)
-
-
-def on_gpu_only():
-    """For the checks: fail if autograd saves a tensor of numbers on the host."""
-
-    def inspect(tensor):
-        here = tensor.is_cuda or not tensor.is_floating_point() or tensor.numel() <= 1  # seeds, placeholders
-        checks.require(here, "part of the work is on the host", cause="it has to be done on the GPU")
-        return tensor.detach()
-
-    return torch.autograd.graph.saved_tensors_hooks(inspect, lambda tensor: tensor)
 
 
 class FusedEverywhere(TorchFunctionMode):
@@ -201,47 +198,56 @@ def attend(q, k, v, heads):
 
 # %% test="attend"
 @lab.check("attend", read="Attention is quadratic unless it is fused")
-def check(batch, length, heads, small_length):
+def check(batch, length, heads, head_size, small_shapes):
     def run_with(function, inputs, heads):
-        with FusedEverywhere():
+        with on_gpu_only():
             result = function(*inputs, heads)
         usable = isinstance(result, torch.Tensor) and result.is_cuda and result.requires_grad
         checks.require(usable, "return a tensor on the GPU that gradients can flow through")
-        return [result, *torch.autograd.grad(result.square().sum(), inputs)]
+        return [result, *torch.autograd.grad(result.square().sum(), inputs, materialize_grads=True)]
 
-    for texts, tokens, count, cause in [
-        (2, small_length, heads, "check the split into heads, the scale, and that no token sees a later one"),
-        (1, 2100, 2, "in a long text, each token has to see all the earlier ones, across any chunks"),
-    ]:
-        small = [torch.randn(texts, tokens, count * 8, device="cuda", requires_grad=True) for _ in range(3)]
-        with on_gpu_only():
-            answer, expected = run_with(attend, small, count), run_with(textbook_attend, small, count)
-        checks.assert_close("the result", answer[0], expected[0], tolerance=5e-3, cause=cause)
-        checks.assert_close("the gradients", answer[1:], expected[1:], tolerance=5e-3, cause=cause)
+    for *shape, small_heads in small_shapes:
+        small = [torch.randn(shape, device="cuda", requires_grad=True) for _ in range(3)]
+        with FusedEverywhere():
+            answer = run_with(attend, small, small_heads)
+        expected = run_with(textbook_attend, small, small_heads)
+        cause = ""
+        if answer[0].shape == expected[0].shape and answer[0][:, -1].allclose(expected[0][:, -1], atol=1e-3):
+            cause = "the last token's result is right, so the causal mask is missing or wrong"
+        mistakes = {"that is attention with a single head": partial(textbook_attend, *small, 1)}
+        label = f"the result at length {shape[1]}"
+        checks.assert_close(label, answer[0], expected[0], tolerance=5e-3, cause=cause, mistakes=mistakes)
+        for name, *gradients in zip("qkv", answer[1:], expected[1:], strict=True):
+            checks.assert_close(f"the gradient of {name}", *gradients, tolerance=5e-3)
 
     with sizes_only():
-        large = [torch.randn(batch, length, heads * 64, device="cuda", requires_grad=True) for _ in range(3)]
+        shape = (batch, length, heads * head_size)
+        large = [torch.randn(shape, device="cuda", requires_grad=True) for _ in range(3)]
         with measure() as run:
             run_with(attend, large, heads)
-    assert_peak(run, 24 * large[0].nbytes, cause="scores or a mask of length × length exist, or are saved")
+    assert_peak(run, 24 * large[0].nbytes)
 
 
-check(batch=2, length=4096, heads=8, small_length=37)
+# Each small shape is (batch, length, width, heads).
+check(batch=2, length=4096, heads=8, head_size=64, small_shapes=[(2, 37, 64, 8)])
+check(batch=1, length=8192, heads=4, head_size=64, small_shapes=[(1, 2100, 16, 2)])
 ### BEGIN HIDDEN TESTS
-check(batch=3, length=8192, heads=4, small_length=300)
+check(batch=3, length=7000, heads=3, head_size=96, small_shapes=[(3, 300, 48, 3)])
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 3. LoRA (2 points)
 #
-# Write the module `LoRALinear(base, rank)`, where `base` is an `nn.Linear` with weight $W$. It acts as that
-# layer would with the weight $W + BA$, with no further scale factor.
+# Write the module `LoRALinear(base, rank)`, where `base` is an `nn.Linear` with a weight $W$ and a bias. It
+# acts as that layer would with the weight $W + BA$, with no further scale factor, on inputs with any number
+# of leading dimensions.
 #
 # - It has two `nn.Parameter`s (not layers, as in the chapter): `A`, of shape `(rank, in_features)`, and
 #   `B`, of shape `(out_features, rank)`, on the device and in the dtype of `base`. They train, and
 #   **nothing in `base` does**.
 # - Before any training its output equals that of `base`, and yet it can learn. So can the layers below it.
-# - Building it and training it with Adam on 256 rows may peak at **half the size of $W$**.
+# - For a layer about 8192 wide, building it and training it with Adam on 256 samples may peak at **half the
+#   size of $W$**.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -249,7 +255,7 @@ check(batch=3, length=8192, heads=4, small_length=300)
 # </details>
 # <details><summary>Hint 2</summary>
 #
-# What shape has `B @ A`? Matrix products can be bracketed either way, and only one way is small.
+# What shape has `B @ A`? Matrix products can be grouped either way, and only one way is small.
 # </details>
 # <details><summary>Hint 3</summary>
 #
@@ -276,22 +282,29 @@ class LoRALinear(nn.Module):
 
 # %% test="LoRALinear"
 @lab.check("LoRALinear", read="What LoRA saves")
-def check(inputs, outputs, rank):
-    base = nn.Linear(6, 5, device="cuda", dtype=torch.float64)
-    x, layer = torch.randn(2, 7, 6).to(base.weight).requires_grad_(), LoRALinear(base, rank)
+def check(inputs, outputs, rank, small_shape, dtype):
+    width = small_shape[-1]
+    base, x = nn.Linear(width, 5, device="cuda", dtype=dtype), torch.randn(small_shape).to("cuda", dtype)
+    first, layer = base(x.requires_grad_()), LoRALinear(base, rank)
     checks.require(isinstance(layer, nn.Module), "LoRALinear should be an nn.Module")
     trained = {name: tuple(p.shape) for name, p in layer.named_parameters() if p.requires_grad}
-    cause = "A and B should be nn.Parameters of the shapes given, and base should be frozen"
-    checks.require(trained == {"A": (rank, 6), "B": (5, rank)}, f"what trains is {trained}", cause=cause)
-    alike = all(p.is_cuda and p.dtype == torch.float64 for p in (layer.A, layer.B))
-    checks.require(alike, "A and B should have the device and the dtype of base.weight")
-    checks.assert_close("the first output", layer(x), base(x), cause="B @ A has to start at zero")
+    wanted = {"A": (rank, width), "B": (5, rank)}
+    checks.require(trained == wanted, f"what trains is {trained}, and should be {wanted}")
+    alike = all(p.is_cuda and p.dtype == dtype for p in (layer.A, layer.B))
+    checks.require(alike, f"A and B should be on the GPU and in {dtype}, as base.weight is")
+    cause = "B @ A is not zero at the start" if (layer.B @ layer.A).any() else ""
+    checks.assert_close("the first output", layer(x), first, tolerance=1e-5, cause=cause)
     checks.require(layer.A.any() or layer.B.any(), "it can never learn", cause="A and B both start at zero")
     nn.init.normal_(layer.A), nn.init.normal_(layer.B)
     results = [layer(x), F.linear(x, base.weight + layer.B @ layer.A, base.bias)]
-    checks.assert_close("the output", *results, cause="it should act as a layer with the weight W + B @ A")
-    gradients = [torch.autograd.grad(y.square().sum(), [x, layer.A, layer.B]) for y in results]
-    checks.assert_close("the gradients", *gradients, cause="the layers below need theirs, through base too")
+    mistakes = {"B @ A is not used": first, "B @ A is divided by the rank": first.lerp(results[1], 1 / rank)}
+    checks.assert_close("the output", *results, tolerance=1e-4, mistakes=mistakes)
+    for name, tensor in {"the input": x, "A": layer.A, "B": layer.B}.items():
+        pair = [
+            torch.autograd.grad(y.square().sum(), tensor, retain_graph=True, allow_unused=True)
+            for y in results
+        ]
+        checks.assert_close(f"the gradient of {name}", *pair, tolerance=1e-4)
 
     with sizes_only():
         base, x = nn.Linear(inputs, outputs, device="cuda"), torch.randn(256, inputs, device="cuda")
@@ -300,23 +313,25 @@ def check(inputs, outputs, rank):
             optimizer = torch.optim.Adam(layer.parameters())
             layer(x).square().mean().backward()
             optimizer.step()
-    assert_peak(run, base.weight.nbytes // 2, cause="a tensor as large as W was made: B @ A, or a copy")
+    assert_peak(run, base.weight.nbytes // 2)
 
 
-check(inputs=8192, outputs=8192, rank=8)
+check(inputs=8192, outputs=8192, rank=8, small_shape=(2, 7, 6), dtype=torch.float32)
+check(inputs=8192, outputs=8192, rank=2, small_shape=(7, 6), dtype=torch.float64)
 ### BEGIN HIDDEN TESTS
-check(inputs=14_336, outputs=5120, rank=3)
+check(inputs=14_336, outputs=5120, rank=3, small_shape=(3, 2, 4, 9), dtype=torch.float32)
 ### END HIDDEN TESTS
 
 # %% [markdown]
 # ## 4. Generate (2 points)
 #
 # Write `generate(model, prompts, count)` for the `Decoder` above. `prompts` holds token numbers, in the
-# shape `(batch, length)`. Return the next `count` tokens of each text, in the shape `(batch, count)`,
-# always choosing the token with the highest logit.
+# shape `(batch, length)`. Return the next `count` tokens of each sequence, in the shape `(batch, count)`,
+# always choosing the token with the highest logit. `count` is 1 or more.
 #
-# - Use the cache: **no token may go through the model twice**.
-# - For 8 prompts of 2048 tokens, width 512 and a vocabulary of 32,000, the peak may be at most **640 MiB**.
+# - Use the cache: **no token may go through the model twice**. Call `model` or `model.body`, on the GPU.
+# - For up to 16,384 tokens in all prompts together, width 512 and a vocabulary of 32,000, the peak may be
+#   at most **640 MiB**.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -348,17 +363,21 @@ def generate(model, prompts, count):
 
 # %% test="generate"
 @lab.check("generate", read="The KV cache")
-def check(batch, length, small_length, count):
-    model, fed = Decoder(2, 2, 1, 8, vocabulary=50, dtype=torch.float64), []
-    text = torch.randint(50, (3, small_length), device="cuda")
-    with model.embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel())):
-        answer = generate(model, text.clone(), count)
+def check(batch, length, small_batch, small_length, count):
+    model, fed, caches = Decoder(2, 2, 1, 8, vocabulary=50), [], {}
+    text = torch.randint(50, (small_batch, small_length), device="cuda")
+    model.embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
+    with model.blocks[0].register_forward_pre_hook(
+        lambda _, inputs: caches.update({id(inputs[1]): inputs[1]})
+    ):
+        answer, total = generate(model, text.clone(), count), small_batch * (small_length + count)
+    message = f"{sum(fed):,} tokens went through the model, but the sequences have only {total:,}"
+    checks.require(sum(fed) <= total, message, cause="a token that is in the cache need not be fed again")
+    cause = f"{len(caches)} caches were used for {small_batch} sequences" if len(caches) > small_batch else ""
     for _ in range(count):  # the slow way, with no cache
         text = torch.cat([text, model(text, {})[:, -1:].argmax(dim=-1)], dim=1)
-    cause = "return only the new tokens, and pass one and the same cache to every call"
-    checks.assert_close("the new tokens", answer, text[:, small_length:], tolerance=0, cause=cause)
-    message = f"{sum(fed)} tokens went through the model, but the texts have only {text.numel()}"
-    checks.require(sum(fed) <= text.numel(), message, cause="with a cache, feed only the newest token")
+    mistakes = {"return only the new tokens, without the prompts": text}
+    checks.assert_close("the new tokens", answer, text[:, small_length:], cause=cause, mistakes=mistakes)
 
     with sizes_only():
         model = Decoder(4, 8, 2, 64, vocabulary=32_000)
@@ -368,14 +387,15 @@ def check(batch, length, small_length, count):
         watching = watch_batches(model.embedding, stop_after=70, budget_bytes=640 * MiB, steady_bytes=100_000)
         with measure() as run, watching as calls:
             generate(model, prompts, 3)
-    assert_peak(run, 640 * MiB, cause="logits were made for the whole prompt, or autograd was recording")
+    assert_peak(run, 640 * MiB)
     checks.require(calls.stopped or sum(fed) >= prompts.numel(), "the model did not read all of the prompts")
 
 
-check(batch=8, length=2048, small_length=9, count=6)
+check(batch=8, length=2048, small_batch=3, small_length=9, count=6)
 ### BEGIN HIDDEN TESTS
-check(batch=5, length=3000, small_length=20, count=1)
-check(batch=1, length=8, small_length=520, count=3)  # values for prompts that are read in several pieces
+check(batch=5, length=3000, small_batch=4, small_length=20, count=1)
+check(batch=1, length=8, small_batch=2, small_length=520, count=5)  # prompts that are read in several chunks
+check(batch=2, length=1, small_batch=1, small_length=1, count=4)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -390,10 +410,10 @@ check(batch=1, length=8, small_length=520, count=3)  # values for prompts that a
 # ```
 #
 # The caller may scale that loss, and then calls `backward()`, which must give `hidden` and `head.weight`
-# the usual gradients. Long stretches of the text may be padding.
+# the usual gradients. Long parts of the sequence may be padding. Do the arithmetic on the GPU.
 #
-# For 16,384 tokens of width 512 and a vocabulary of 32,000, the line above peaks at about 6 GiB. Yours may
-# peak at **768 MiB**, forward and backward together.
+# For 16,384 tokens of width 512 and a vocabulary of 32,000, the line above peaks at about 6 GiB. Up to
+# those sizes, yours may peak at **768 MiB**, forward and backward together.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -425,44 +445,46 @@ def lm_loss(hidden, head, targets):
 
 # %% test="lm_loss"
 @lab.check("lm_loss", read="The logits spike")
-def check(tokens, vocabulary, padding):
+def check(tokens, vocabulary, padding, scale):
     def run_with(function, hidden, head, targets):
         hidden.grad = head.weight.grad = None
-        loss = function(hidden, head, targets)
+        with on_gpu_only():
+            loss = function(hidden, head, targets)
         usable = isinstance(loss, torch.Tensor) and loss.is_cuda and loss.requires_grad and not loss.dim()
         checks.require(usable, "return the loss: one number on the GPU, ready for backward()")
-        (3 * loss).backward()
-        return loss, [hidden.grad, head.weight.grad]
+        (scale * loss).backward()
+        return loss, {"hidden": hidden.grad, "head.weight": head.weight.grad}
 
-    def make(tokens, width, vocabulary, **where):
-        hidden = torch.randn(tokens, width, requires_grad=True, **where)
+    def make(tokens, width, vocabulary):
+        hidden = torch.randn(tokens, width, device="cuda", requires_grad=True)
         targets = torch.randint(vocabulary, (tokens,), device="cuda")
-        return hidden, nn.Linear(width, vocabulary, bias=False, **where), targets
+        return hidden, nn.Linear(width, vocabulary, bias=False, device="cuda"), targets
 
-    for rows, words, cause in [
-        (tokens, 11, "add up sums, not means, and divide by the number of tokens that are not padding"),
-        (20, vocabulary, "each token's softmax has to run over the whole vocabulary"),
-    ]:
-        small = make(rows, 8, words, device="cuda", dtype=torch.float64)
-        small[2][padding] = -100
-        expected = run_with(lambda hidden, head, targets: F.cross_entropy(head(hidden), targets), *small)
-        with on_gpu_only():
-            answer = run_with(lm_loss, *small)
-        checks.assert_close("the loss", answer[0], expected[0], cause=cause)
-        cause = "hidden and head.weight need theirs"
-        checks.assert_close("the gradients", answer[1], expected[1], cause=cause)
+    for rows, words in [(tokens, 11), (20, vocabulary)]:
+        hidden, head, targets = small = make(rows, 8, words)
+        targets[padding] = -100
+        expected, gradients = run_with(lambda x, head, targets: F.cross_entropy(head(x), targets), *small)
+        loss, yours = run_with(lm_loss, *small)
+        summed = expected * (targets != -100).sum()
+        mistakes = {"that is the sum, not the mean": summed, "the padding counts in the mean": summed / rows}
+        label = f"the loss of {rows:,} tokens with a vocabulary of {words:,}"
+        checks.assert_close(label, loss, expected, tolerance=1e-4, mistakes=mistakes)
+        for name, gradient in gradients.items():
+            checks.assert_close(f"the gradient of {name}", yours[name], gradient, tolerance=1e-4)
 
     with sizes_only():
-        large = make(tokens, 512, vocabulary, device="cuda")
+        large = make(tokens, 512, vocabulary)
         with measure() as run:
-            _, gradients = run_with(lm_loss, *large)
-    assert_peak(run, 768 * MiB, cause="the chunks are too large, or each one's logits are saved for backward")
-    checks.require(all(each is not None for each in gradients), "a gradient is missing at the large size")
+            _, yours = run_with(lm_loss, *large)
+    assert_peak(run, 768 * MiB)
+    checks.require(
+        all(each is not None for each in yours.values()), "a gradient is missing at the large size"
+    )
 
 
-check(tokens=16_384, vocabulary=32_000, padding=slice(400, 4500))
+check(tokens=16_384, vocabulary=32_000, padding=slice(400, 4500), scale=3)
 ### BEGIN HIDDEN TESTS
-check(tokens=9001, vocabulary=31_000, padding=slice(1, None, 3))
+check(tokens=9001, vocabulary=31_000, padding=slice(1, None, 3), scale=0.25)
 ### END HIDDEN TESTS
 
 # %% [markdown]
@@ -476,7 +498,7 @@ check(tokens=9001, vocabulary=31_000, padding=slice(1, None, 3))
 
 # %% [markdown] written="lower_rank" points=2
 # LoRA shrinks gradients and optimizer state, and in the first forward pass neither exists yet. What filled
-# the card is the weights plus activations, and those stay nearly the same at any rank, because gradients
+# the GPU is the weights plus activations, and those stay nearly the same at any rank, because gradients
 # still pass through every block to reach the adapters (1 point). They should shrink the activations:
 # checkpoint the blocks, check that attention really runs fused, chunk the loss, or take fewer documents per
 # batch and accumulate. Holding the frozen weights in half precision also counts (1 point for any one).
