@@ -70,6 +70,9 @@ class Outputs:
             raise WillItFitError(f"another run is grading into {self.out}: wait for it to end") from None
         self._lock = lock
 
+    def finish(self) -> None:
+        (self.out / ".lock").touch()
+
     def write(self, path: Path, content: str | bytes) -> None:
         """Write a table. If the one that is there was edited by hand, it is kept."""
         data = content.encode(errors="replace") if isinstance(content, str) else content
@@ -87,6 +90,15 @@ class Outputs:
             path.unlink()
         elif (kept := keep(self.out, path)) and ours:
             self.warnings.append(f"{path} was edited. Edits there are not read; that copy is now {kept}.")
+
+
+def changed_since_last_run(out: Path) -> bool:
+    """Whether someone has marked since the last run finished, or a later run was cut short."""
+    finished = out / ".lock"
+    if not finished.exists() or not (out / "published.json").exists():
+        return False
+    paths = [*out.glob("written*.csv"), *out.glob("gradebook.db"), *out.glob("records")]
+    return any(path.stat().st_mtime > finished.stat().st_mtime for path in paths)
 
 
 def keep(out: Path, path: Path) -> Path:

@@ -31,6 +31,7 @@ class Listing:
     ids: dict[str, str] = field(default_factory=dict)  # by column; "participant" is Moodle's number
     extended_to: str = ""  # the date of an extension that was granted in Moodle, as the sheet spells it
     draft: bool = False  # Moodle has the files, and the student did not press Submit
+    excused: bool = False
 
 
 @dataclass

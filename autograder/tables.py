@@ -30,7 +30,8 @@ class Row:
 
 
 class Table:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, header: str = "") -> None:
+        """`header` is a pattern for the header's line, where students' text must decide nothing."""
         self.path = path
         if not path.is_file():
             raise WillItFitError(f"there is no file {path}")
@@ -39,13 +40,13 @@ class Table:
         self.data = path.read_bytes()
         if self.data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise WillItFitError(f"{path} is a workbook or a zip: save the sheet as CSV")
-        try:
-            self.text, self.encoding = decoded(self.data)
-        except ValueError as error:
-            raise WillItFitError(f"{path} {error}: save it as CSV UTF-8") from None
+        self.text, self.encoding = decoded(self.data)
         declared = re.match(r'"?sep=(.)"?[\r\n]', self.text)  # Excel's way to name the separator
         # csv.Sniffer fails on a title above the header, and on rows of different lengths.
-        dialect = clevercsv.Detector().detect(self.text[:_SAMPLE_CHARACTERS], delimiters=list(",;\t|"))
+        sample = self.text[:_SAMPLE_CHARACTERS]
+        if header:
+            sample = next((line for line in sample.splitlines() if re.search(header, line, re.I)), sample)
+        dialect = clevercsv.Detector().detect(sample, delimiters=list(",;\t|"))
         self.separator = declared[1] if declared else (dialect and dialect.delimiter) or ","
         self.rows = [row for row in self._rows() if any(row.cells)][bool(declared) :]
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from willitfit.errors import WillItFitError
 from willitfit.write_whole import write_whole
 
+from .outputs import changed_since_last_run
 from .records import Listing, Record, Records, read_state
 from .results.scores import GRADED, NEEDS_REVIEW
-from .sheets.deliver import EXCUSED_NOTE, MAY_BE_UNMATCHED_NOTE
+from .sheets.deliver import MAY_BE_UNMATCHED_NOTE
 from .sheets.matching import JOINED_ON, comparable_name, exact_id
 from .tables import Table, one_line, plain_csv
 from .text import counted, some
@@ -42,8 +43,6 @@ class Term:
 
 def _result(row: dict[str, str], place: str) -> float | str:
     notes = row.get("notes", "").split("; ")
-    if EXCUSED_NOTE in notes:
-        return EXCUSED
     if row.get("status") == NEEDS_REVIEW or MAY_BE_UNMATCHED_NOTE in notes:
         return NEEDS_REVIEW
     if row.get("status") != GRADED:
@@ -84,11 +83,26 @@ def _read(folder: Path) -> tuple[str, float, list[Entry]]:
         "student", ("status", "score", "max_score", "notes")
     ):
         label, record = row["student"], records.get(row["student"])
-        listing = record.listing if record else Listing(**absent.get(label, {}))
+        listing = record.listing if record else Listing(**absent.pop(label, {}))
         name = listing.name or (record.who.name if record else label.rpartition("_")[0])
         keys, unmatched = _keys(label, listing, record, lms), "not in the sheet:" in row.get("notes", "")
-        entries.append(Entry(settings["lab"], label, _result(row, place), name, keys, unmatched))
+        entries.append(
+            Entry(
+                settings["lab"],
+                label,
+                EXCUSED if listing.excused else _result(row, place),
+                name,
+                keys,
+                unmatched,
+            )
+        )
         max_score = _number(row.get("max_score", ""), place)
+    present = {key for entry in entries for key in entry.keys}
+    for label, fields in absent.items():  # the last run had no --sheet, so grades.csv lacks them
+        keys = _keys(label, listing := Listing(**fields), None, lms)
+        if not keys & present:
+            result = EXCUSED if listing.excused else MISSING
+            entries.append(Entry(settings["lab"], label, result, listing.name, keys))
     uses = Counter(key for entry in entries for key in entry.keys)
     for entry in entries:  # an id that two students share, such as N/A, identifies nobody
         entry.keys = {key for key in entry.keys if uses[key] == 1}
@@ -168,6 +182,10 @@ def term(folders: list[Path], weights: dict[str, float], drop: int) -> Term:
                 f"{folder} has {lab} out of {max_score:g} points, and another folder does not"
             )
         entries += own
+        if changed_since_last_run(folder):
+            result.warnings.append(
+                f"{folder} has changed since it was graded: run `grade` again to take that up."
+            )
     labs = list(result.max_scores)
     if unknown := weights.keys() - set(labs):
         raise WillItFitError(f"--weights names {some(sorted(unknown))}, and the labs are {', '.join(labs)}")

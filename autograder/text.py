@@ -1,21 +1,16 @@
 """Text from outside: how its bytes are read, and how it is compared."""
 
+import json
 import unicodedata
-
-import charset_normalizer
-
-# What Excel and editors save in. Among all that the library knows, a short Western file reads as Chinese.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "cp1251", "latin_1"]
 
 
 def decoded(data: bytes) -> tuple[str, str]:
-    """The text, without a byte order mark, and its encoding."""
-    best = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False
-    ).best()
-    if best is None:
-        raise ValueError("is not text")
-    return str(best), best.encoding
+    """The text, without a byte order mark, and its encoding. Bytes in any code page survive it."""
+    from bs4 import UnicodeDammit  # `verify` imports this module, and needs no more than students do
+
+    # A detector that goes by statistics takes many a short UTF-8 file for something else.
+    found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252", "latin-1"])
+    return found.unicode_markup or "", found.original_encoding or "utf-8"
 
 
 def plain(text: str) -> str:

@@ -1,6 +1,7 @@
 """What the grading benchmarks share: a class of distinct submissions, and a measured run of a command."""
 
 import csv
+import os
 import random
 import resource
 import subprocess
@@ -43,27 +44,30 @@ class Cost:
     tree_ram_bytes: int  # the peak of it and all that it starts, shared pages counted once
 
 
-def run(command: list, folder: Path, *, watch_ram: bool = False) -> Cost:
+def run(command: list, folders: list[Path], *, watch_ram: bool = False) -> Cost:
+    """Run the command in all of these folders at once. RAM is that of the first."""
+
     def cpu_seconds() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
+    environment = {"WILLITFIT_GPU": "t4", **os.environ, "OMP_NUM_THREADS": "1"}
+    words = [sys.executable, "-m", *map(str, command)]
     started, cpu_before, own_bytes, tree_bytes = time.perf_counter(), cpu_seconds(), 0, 0
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *map(str, command)], cwd=folder, stdout=log, stderr=log
-        )
-        while watch_ram and process.poll() is None:
+        processes = [subprocess.Popen(words, cwd=f, env=environment, stdout=log, stderr=log) for f in folders]
+        while watch_ram and processes[0].poll() is None:
             try:
-                root = psutil.Process(process.pid)
+                root = psutil.Process(processes[0].pid)
                 own_bytes = max(own_bytes, root.memory_info().rss)
                 tree = [root, *root.children(recursive=True)]
                 tree_bytes = max(tree_bytes, sum(member.memory_full_info().pss for member in tree))
             except psutil.Error:
                 continue  # a kernel ended while it was being read
             time.sleep(1)
-        if process.wait():
+        statuses = [process.wait() for process in processes]
+        if any(statuses):
             log.seek(0)
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read()[-2000:]}")
+            sys.exit(f"{' '.join(words[2:])} failed:\n{log.read()[-2000:]}")
     return Cost(time.perf_counter() - started, cpu_seconds() - cpu_before, own_bytes, tree_bytes)
 
 

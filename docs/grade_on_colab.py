@@ -12,8 +12,10 @@
 # %% [markdown]
 # # Grade a class on Colab
 #
-# For instructors on macOS or Windows. Use a GPU runtime (Runtime > Change runtime type > T4 GPU), fill
-# in the form, and choose Runtime > Run all. Students' work goes to Google's servers, so check that your
+# For instructors on macOS or Windows. Fill in the form, and choose Runtime > Run all. Grading uses
+# the virtual GPU unless you ask for the real one. It still needs a GPU runtime, for PyTorch's CUDA build.
+#
+# Students' work goes to Google's servers, so check that your
 # institution allows that. Do not mount your Drive in this runtime: it runs students' code.
 
 # %%
@@ -23,6 +25,7 @@ due = ""  # @param {type:"string", placeholder:"2026-01-31 23:59"}
 timezone = ""  # @param {type:"string", placeholder:"America/New_York"}
 late_penalty = ""  # @param {type:"string", placeholder:"10%"}
 column = ""  # @param {type:"string", placeholder:"the sheet's column, if it has several"}
+use_the_real_gpu = False  # @param {type:"boolean"}
 
 # %% [markdown]
 # ## Upload
@@ -35,9 +38,11 @@ column = ""  # @param {type:"string", placeholder:"the sheet's column, if it has
 # | The zip of submissions from your LMS | needed |
 # | Your LMS's grade sheet, as CSV | to have it filled in |
 # | `extensions.csv` | if you gave any |
-# | The zip that this notebook gave you last time | to resume, or to add marks for written answers |
+# | The zip that this notebook gave you last time | to resume |
+# | `written.csv` | with that zip, to add your marks for written answers |
 
 # %%
+import os
 import shutil
 import subprocess
 import sys
@@ -60,7 +65,7 @@ for name, content in files.upload().items():
         else:
             kind = "results" if "results/grading.json" in entries else "submissions"
     else:
-        kind = "extensions" if name.lower().startswith("extensions") else "sheet"
+        kind = next((kind for kind in ("extensions", "written") if name.lower().startswith(kind)), "sheet")
     if found.setdefault(kind, path) != path:
         raise SystemExit(f"Both {found[kind].name} and {name} look like the {kind}: upload one.")
     print(f"{kind}: {name}")
@@ -71,6 +76,10 @@ shutil.unpack_archive(found["course"], work / "course", "zip")
 course = next((work / "course").rglob("autograder/course.py")).parents[1]
 if "results" in found:
     shutil.unpack_archive(found["results"], work / "graded", "zip")
+if "written" in found:
+    if "results" not in found:
+        raise SystemExit("Marks need the zip of results that they were given in: upload that too.")
+    shutil.copy(found["written"], work / "graded" / "results" / "written (1).csv")
 
 # %% [markdown]
 # ## Install
@@ -104,6 +113,9 @@ flags |= {"timezone": timezone, "late-penalty": late_penalty, "extensions": foun
 command = [python, "-m", "willitfit", "grade", lab, found["submissions"]]
 command += [f"--{flag}={value}" for flag, value in flags.items() if value]
 
+os.environ.pop("WILLITFIT_GPU", None)
+if not use_the_real_gpu:
+    os.environ["WILLITFIT_GPU"] = "t4"
 failed, output = run(*command)
 if failed and "--no-sandbox" in output:
     print("\nRunning students' code under an account with no rights instead.")
@@ -114,9 +126,8 @@ if failed:
 # %% [markdown]
 # ## Download
 #
-# The zip holds the grades, the filled-in sheet, the class report and the feedback. To mark written answers,
-# unpack it, start nbgrader's formgrader in `results` (see `docs/grading.md`), zip `results` again and run
-# this notebook with that zip too.
+# Unpack the zip and open `results/report.html`, which says what to do next. To add marks for written answers,
+# save them from the marking page, and run this notebook again with the zip and that `written.csv` too.
 
 # %%
 files.download(shutil.make_archive(str(work / f"{lab}-results"), "zip", results.parent, "results"))

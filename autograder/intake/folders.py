@@ -122,7 +122,7 @@ class Folders:
                 for file in stamps
                 if len(file.parts) == depth
             }
-        except (WillItFitError, ValueError) as error:
+        except WillItFitError as error:
             attempt.time_doubt = f"the submission time cannot be read ({error})"
             return
         if len(times) > 1:

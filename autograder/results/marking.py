@@ -42,7 +42,6 @@ def write_marking_pages(out: Path, feedback: Feedback, answers: list[Answer]) ->
                 question=question,
                 answers=sorted(own, key=lambda pair: not pair[1].text),
                 data={"columns": COLUMNS, "rows": rows, "points": question.points},
-                out=out.resolve(),
                 staff_path=staff_path,
             )
             pages[name] = out / "marking" / f"{safe_id(name)}.html"

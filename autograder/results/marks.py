@@ -46,16 +46,31 @@ def _said(score: float | None) -> str:
     return "no score" if score is None else f"{score:g}"
 
 
+def _saved(path: Path) -> tuple[dict[str, dict[str, ManualMark]], dict[str, str]]:
+    """The marks, and the work digest on each student's pages. Without them, a difference is a conflict."""
+    saved = read_state(path) or {}
+    try:
+        marks = {
+            who: {name: ManualMark(**one) for name, one in own.items()} for who, own in saved["marks"].items()
+        }
+        return marks, dict(saved["shown"])
+    except (KeyError, TypeError, AttributeError):
+        return {}, {}
+
+
+def last_listed(out: Path) -> Entries:
+    """The marks that the last run wrote into written.csv."""
+    return {
+        student: {name: Entry(mark.listed_score, mark.comment) for name, mark in marks.items()}
+        for student, marks in _saved(out / "marks.json")[0].items()
+    }
+
+
 class Marks:
     def __init__(self, out: Path, in_gradebook: Entries, in_table: Entries) -> None:
         self._path, self._in_gradebook, self._in_table = out / "marks.json", in_gradebook, in_table
         self.changes: list[str] = []  # each mark that this run replaced
-        saved = read_state(self._path) or {}
-        self._shown: dict[str, str] = saved.get("shown", {})  # the work digest on each student's pages
-        self._marks = {
-            student: {name: ManualMark(**mark) for name, mark in marks.items()}
-            for student, marks in saved.get("marks", {}).items()
-        }
+        self._marks, self._shown = _saved(self._path)
 
     def save(self) -> None:
         marks = {

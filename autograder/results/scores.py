@@ -110,10 +110,10 @@ def standing_of(
             notes.append(f"{name}: marked by hand")
         elif name in questions and score is None:
             reviews.append(_review(record, name))
-        elif score is None:
+        elif score is None and not (record.problem and reviews):
             standing.pending += most
             notes.append(f"written answer {name} is pending")
-        elif name not in questions and not by_hand:
+        elif name not in questions and automatic == 0 and not by_hand:
             notes.append(f"written answer {name} is blank")
     if record.damaged:  # not even marks by hand settle it, since its time is lost
         reviews.insert(0, Review("record", record.problem))

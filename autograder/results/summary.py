@@ -3,13 +3,13 @@
 import re
 import statistics
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from willitfit.write_whole import write_whole
 
 from ..outputs import Outputs
-from ..records import Listing, Record, write_state
+from ..records import Record
 from ..tables import plain_csv
 from .feedback import Feedback, feedback_path, staff_path
 from .pages import render
@@ -50,7 +50,6 @@ class Summary:
     warnings: list[str] = field(default_factory=list)  # what the instructor should know before uploading
     marking_pages: dict[str, Path] = field(default_factory=dict)  # by question
     sheet: Path | None = None
-    absent: dict[str, Listing] = field(default_factory=dict)  # the sheet's students who have no upload
     steps: list[str] = field(default_factory=list)  # where in the LMS each file goes
 
     @property
@@ -67,10 +66,9 @@ def write_summary(summary: Summary, outputs: Outputs) -> None:
         for s in standings
     ]
     outputs.write(out / "grades.csv", plain_csv(rows))
-    absent = {student: asdict(listing) for student, listing in summary.absent.items()}
-    write_state(out / "absent.json", {"students": absent})
     summary.warnings += outputs.warnings
     write_whole(out / "report.html", _report(summary, out))
+    outputs.finish()
 
 
 def _report(summary: Summary, out: Path) -> str:

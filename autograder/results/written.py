@@ -1,9 +1,11 @@
 """written.csv: a row for each written answer, with the score and the comment that a person gives it."""
 
+import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from willitfit.errors import WillItFitError
 from willitfit.write_whole import write_whole
@@ -11,12 +13,14 @@ from willitfit.write_whole import write_whole
 from ..outputs import keep
 from ..tables import Table, csv_text, guarded, one_line
 from ..text import plain
-from .marks import Entries, Entry, as_comment
+from .marks import Entries, Entry, as_comment, last_listed
 
 NAME = "written.csv"
 COLUMNS = ["student", "question", "answer", "score", "comment"]
 _SAVED_AGAIN = re.compile(r"written ?(\(\d+\)|-\d+)\.csv")  # what browsers call a second download
 _ANSWER_CHARACTERS = 4000  # the marking page has the rest
+
+Find = Callable[[str], str | None]  # the record id for a student's name
 
 
 @dataclass
@@ -45,66 +49,73 @@ class Answer:
         return [guarded(one_line(self.student)), self.question, guarded(text), score, guarded(self.comment)]
 
 
-def _score(text: str, most: float, place: str) -> float:
+def _score(text: str, most: float, last: float | None, place: str) -> float:
     if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)", text):
         raise WillItFitError(
             f"{place}: the score {text!r} is not a number. If Excel made it a date, type it again"
         )
-    if not 0 <= (score := float(text.replace(",", "."))) <= most:
+    score = float(text.replace(",", "."))
+    if last is not None and math.isclose(score, last, abs_tol=1e-6):
+        return last  # it may have come from the formgrader, which has no limit
+    if not 0 <= score <= most:
         raise WillItFitError(f"{place}: the score {text} is out of range: give 0 to {most:g}")
     return score
 
 
-def _entries(table: Table, points: dict[str, float], find: Callable[[str], str | None]) -> Entries:
-    entries: Entries = {}
+def _rows(
+    table: Table, points: dict[str, float], find: Find, last: Entries
+) -> Iterator[tuple[str, str, str, Entry]]:
+    """Where each row is, its record id, its question and its mark."""
     questions = {plain(name): name for name in points}
     if not any({"question", "score"} <= set(map(plain, row.cells)) for row in table.rows):
         raise WillItFitError(f"{table.path} needs the header {','.join(COLUMNS)}")
+    seen: dict[tuple[str, str], Entry] = {}
     for place, row in table.records("student", ("question", "score", "comment")):
-        marked = "score" in row or "comment" in row
         try:
             if not (student := find(row["student"])):
-                raise WillItFitError(f"no student is called {row['student']!r}; grades.csv lists the names")
+                raise WillItFitError(f"no student is called {row['student']!r}: use a name from grades.csv")
             if not (name := questions.get(plain(row.get("question", "")))):
                 raise WillItFitError(f"the question must be one of {', '.join(points)}")
         except WillItFitError as error:
-            if marked:
+            if "score" in row or "comment" in row:
                 raise WillItFitError(f"{place}: {error}") from None
             continue
         place += f" ({row['student']}, {name})"
-        score = _score(row["score"], points[name], place) if "score" in row else None
+        before = last.get(student, {}).get(name, Entry()).score
+        score = _score(row["score"], points[name], before, place) if "score" in row else None
         entry = Entry(score, as_comment(row.get("comment")))
-        if entries.setdefault(student, {}).setdefault(name, entry) != entry:
+        # Excel turns the student 0456 into 456, who may be another.
+        if seen.setdefault((row["student"], name), entry) != entry:
             raise WillItFitError(f"{place}: an earlier row is for the same answer, and differs: keep one")
-    return entries
+        yield place, student, name, entry
 
 
-def read(out: Path, points: dict[str, float], find: Callable[[str], str | None]) -> Given:
-    """`find` gives the record id for a name. Where a copy differs from written.csv, the copy is the newer."""
-    given, origins = Given(), {}
+def read(out: Path, points: dict[str, float], find: Find) -> Given:
+    """Each file may change any mark that the last run listed. Two that change one differently are refused."""
+    given, last = Given(), last_listed(out)
     given.copies = sorted(path for path in out.glob("written*.csv") if _SAVED_AGAIN.fullmatch(path.name))
-    main: Entries = {}
+    changes: dict[tuple[str, str, str], tuple[str, Any]] = {}  # where a field was changed, and to what
     for path in [out / NAME, *given.copies]:
         if not path.exists() or not path.stat().st_size:
             continue
-        table = Table(path)
+        table = Table(path, header=r"\bquestion\b.*\bscore\b|\bscore\b.*\bquestion\b")
         given.separator = ";" if table.separator == ";" else ","
         if not table.encoding.startswith("utf"):
             given.warnings.append(
                 f"{path} was read as {table.encoding}. If its comments look wrong, save it as CSV UTF-8."
             )
-        for student, entries in _entries(table, points, find).items():
-            for name, entry in entries.items():
-                if path.name == NAME:
-                    main.setdefault(student, {})[name] = entry
-                elif entry in (Entry(), main.get(student, {}).get(name)):
+        for place, student, name, entry in _rows(table, points, find, last):
+            entries, before = given.entries.setdefault(student, {}), last.get(student, {}).get(name, Entry())
+            entries.setdefault(name, entry)
+            for column in ("score", "comment"):
+                if (value := getattr(entry, column)) in (None, "", getattr(before, column)):
                     continue
-                elif origins.setdefault((student, name), (path, entry))[1] != entry:
+                first_place, first_value = changes.setdefault((student, name, column), (place, value))
+                if first_value != value:
                     raise WillItFitError(
-                        f"{origins[student, name][0]} and {path} mark {student}, {name} differently: "
-                        "empty that row's score and comment in one of them"
+                        f"{place}: its {column} differs from that in {first_place}: empty one"
                     )
-                given.entries.setdefault(student, {})[name] = entry
+                entries[name] = replace(entries[name], **{column: value})
     return given
 
 

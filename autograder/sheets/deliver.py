@@ -1,11 +1,13 @@
 """Fill in a copy of the instructor's sheet, and write `upload/`."""
 
 import re
+from dataclasses import asdict
+from typing import Any
 
 from willitfit.write_whole import write_whole
 
 from ..outputs import Outputs, filled_path
-from ..records import Records
+from ..records import Records, write_state
 from ..results.scores import NEEDS_REVIEW, NOT_SUBMITTED, Review, Standing
 from ..results.summary import Summary
 from ..tables import plain_csv
@@ -15,9 +17,8 @@ from .matching import BY_NAME, Matching
 from .rewrite import replaced
 from .upload import Filled, write_upload
 
-EXCUSED_NOTE = "excused in the sheet"
+_EXCUSED_NOTE = "excused in the sheet"
 MAY_BE_UNMATCHED_NOTE = "unless one of the unmatched uploads is theirs"
-_EXCUSED = re.compile(r"ex|excused|exempt(ed)?|n/?a", re.I)
 _NO_GRADE = re.compile(r"-*|(needs (grading|marking)|in progress|ready to post)\b.*", re.I)  # Blackboard's
 _GRADE = re.compile(r"-?[\d.,]+ ?%?")
 
@@ -29,7 +30,8 @@ def deliver(
     if sheet:
         filled = _fill(sheet, matching, summary, outputs)
         _list_unmatched(matching, summary, outputs)
-        _add_absent(sheet, matching, summary)
+        absent = _add_absent(sheet, matching, summary)
+        write_state(outputs.out / "absent.json", {"students": absent})  # for `term`
     else:
         for path in outputs.out.glob("*-filled.*"):
             summary.warnings.append(f"{path} was NOT brought up to date: run again with --sheet.")
@@ -44,8 +46,8 @@ def _fill(sheet: Sheet, matching: Matching, summary: Summary, outputs: Outputs) 
         if not (person := matching.people.get(standing.student)):
             continue
         cell = person.row[sheet.column]
-        if _EXCUSED.fullmatch(cell):
-            standing.notes.insert(len(standing.reviews), EXCUSED_NOTE)
+        if person.listing.excused:
+            standing.notes.insert(len(standing.reviews), _EXCUSED_NOTE)
         if matching.how[standing.student] == BY_NAME:
             standing.notes.append("matched to the sheet by full name")
         if standing.score is None:
@@ -100,10 +102,11 @@ def _list_unmatched(matching: Matching, summary: Summary, outputs: Outputs) -> N
     )
 
 
-def _add_absent(sheet: Sheet, matching: Matching, summary: Summary) -> None:
-    """Give each student of the sheet who has no upload a standing."""
+def _add_absent(sheet: Sheet, matching: Matching, summary: Summary) -> dict[str, dict[str, Any]]:
+    """Give each student of the sheet who has no upload a standing, and return their listings."""
+    absent: dict[str, dict[str, Any]] = {}
     if matching.unmatched and not matching.people:
-        return
+        return absent
     claimed = matching.claims()
     taken = {standing.student for standing in summary.standings}
     for person in (person for person in sheet.people if person.row.line not in claimed):
@@ -115,8 +118,9 @@ def _add_absent(sheet: Sheet, matching: Matching, summary: Summary) -> None:
             standing.notes = list(map(str, standing.reviews))
         elif matching.unmatched:
             standing.notes.append(MAY_BE_UNMATCHED_NOTE)
-        if _EXCUSED.fullmatch(person.row[sheet.column]):
-            standing.notes.append(EXCUSED_NOTE)
+        if person.listing.excused:
+            standing.notes.append(_EXCUSED_NOTE)
         taken.add(label)
         summary.standings.append(standing)
-        summary.absent[label] = person.listing
+        absent[label] = asdict(person.listing)
+    return absent

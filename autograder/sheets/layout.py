@@ -20,6 +20,7 @@ ID_COLUMNS |= {"email", "emailaddress", "idnumber", "login", "userid", "student"
 NAME_COLUMNS = {"student", "name", "fullname", "studentname"}
 NAME_PARTS = ("firstname", "lastname", "surname")
 NUMBER = re.compile(r"\d+(?:([.,])\d+)?")
+_EXCUSED = re.compile(r"ex|excused|exempt(ed)?|n/?a", re.I)
 _PARTICIPANT = re.compile(r"[^\W\d][^\d@]{1,40}?(\d+)")  # Moodle's "Participant 12", in any language
 _MOODLE_EXTENSION = re.compile(r"Extension granted until: (.+?\d:\d\d(?: [AP]M)?)", re.I)
 
@@ -71,6 +72,8 @@ class Sheet:
         self.maximum_column = self._maximum_column()
         self.column = self._grade_column(lab, column, labs, filled_before)
         self.title = self.header[self.column]
+        for person in self.people:
+            person.listing.excused = bool(_EXCUSED.fullmatch(person.row[self.column]))
         self.points = points or self._points()
         self.decimal = self._decimal_mark(body)
 
@@ -135,7 +138,7 @@ class Sheet:
             chosen = chosen or [index for index, name in enumerate(self.keys) if name == key(wanted)]
             chosen = chosen or [index for index, title in titles.items() if key(title) == key(wanted)]
         elif cells.count(filled_before) == 1 and filled_before:
-            chosen = [cells.index(filled_before)]
+            chosen = sorted({cells.index(filled_before), *columns.named_after(cells, lab, labs)})
         elif self.participant_column is not None and self.maximum_column and not titles:
             chosen = [self.maximum_column - 1]
         else:

@@ -47,7 +47,7 @@ def _groups(sheet: Sheet) -> dict[str, set[int]]:
 
 
 def read_matches(path: Path) -> dict[str, str]:
-    rows = Table(path).records("student", ("sheet_id",))
+    rows = Table(path, header="sheet.id").records("student", ("sheet_id",))
     return {row["student"]: row["sheet_id"] for _, row in rows if "sheet_id" in row}
 
 

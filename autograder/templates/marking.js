@@ -26,8 +26,9 @@ function isValid(score) {
 }
 
 function show(card) {
-  const { score } = markOf(rows[card.dataset.row]);
-  const valid = isValid(score);
+  const row = rows[card.dataset.row];
+  const { score } = markOf(row);
+  const valid = isValid(score) || score === row.cells[SCORE]; // the formgrader may have given more
   card.querySelector(".score").setAttribute("aria-invalid", !valid);
   card.querySelector(".problem").textContent = valid ? "" : `Give a number from 0 to ${points}.`;
   card.className = `card ${!valid ? "failed" : score !== "" || "blank" in card.dataset ? "passed" : "open"}`;
@@ -61,7 +62,7 @@ function go(card) {
 function csv() {
   // Where the decimal mark is a comma, Excel opens only a file with semicolons.
   const [decimal, separator] = (1.5).toLocaleString().includes(",") ? [",", ";"] : [".", ","];
-  const quoted = (cell) => (/[",;\r\n]/.test(cell) ? `"${cell.replaceAll('"', '""')}"` : cell);
+  const quoted = (cell) => (/["\r\n]/.test(cell) || cell.includes(separator) ? `"${cell.replaceAll('"', '""')}"` : cell);
   const lines = rows.map((row) => {
     const [cells, { score, comment }] = [[...row.cells], markOf(row)];
     cells[SCORE] = score.replace(/[.,]/, decimal);

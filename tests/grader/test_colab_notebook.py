@@ -22,7 +22,7 @@ def test_the_notebook_is_made_from_the_text():
     )
 
 
-def test_it_grades_and_resumes_from_its_own_zip(grade, course, done, zipped, tmp_path, monkeypatch):
+def test_it_grades_and_resumes_from_its_own_zip(quick_grade, course, done, zipped, tmp_path, monkeypatch):
     lab = {"c/solutions/tiny/tiny.ipynb": (course / "solutions/tiny/tiny.ipynb").read_bytes()}
     uploads = {
         "course.zip": zipped(lab | {"c/autograder/course.py": ""}),
@@ -39,12 +39,15 @@ def test_it_grades_and_resumes_from_its_own_zip(grade, course, done, zipped, tmp
     monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(files=files))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    for _ in range(2):
+    monkeypatch.setenv("WILLITFIT_GPU", "a100")
+    for score in (b"7", b"9"):
         names = {}
         for cell in jupytext.read(TEXT).cells:
             if cell.cell_type == "code":
                 exec(cell.source, names)
                 names.update(lab="tiny", subprocess=SimpleNamespace(Popen=popen, PIPE=0, STDOUT=0))
-        assert zipfile.ZipFile(downloads[-1]).read("results/book-filled.csv").endswith(b"Ada,1,7\n")
+        assert zipfile.ZipFile(downloads[-1]).read("results/book-filled.csv").endswith(score + b"\n")
+        assert b"virtual t4" in zipfile.ZipFile(downloads[-1]).read("results/grades.csv")
+        uploads["written.csv"] = b"student,question,score\nada_1,why,2\n"
         uploads["tiny-results.zip"] = Path(downloads[-1]).read_bytes()
     assert "results" in names["found"]

@@ -78,11 +78,25 @@ def test_a_conflict_stays_open_until_a_person_chooses(again, put, formgrader, tm
     assert again()["ada"]["status"] == "needs_review"
 
 
+def test_the_graders_own_file_never_blocks_a_run(quick_grade, write, done, formgrader):
+    table = "\n".join(["| a | b; c | 'd' | \"e\" |"] * 40)
+    folder = write({"ada/x.ipynb": done(why=table).data, "bo/x.ipynb": done(why="=1; 2; 3").data})
+    quick_grade(folder)
+    formgrader("ada", why=4)
+    formgrader("bo", why=1 / 3)
+    for _ in range(2):
+        assert [row["score"] for row in quick_grade(folder).values()] == ["11", "7.3333"]
+    assert formgrader("bo") == {"why": 1 / 3}
+
+
 def test_two_markers_save_two_files(again, put, tmp_path):
     put("out/written (1).csv", f"{HEADER}ada,why,,1,\nbo,why,,,\n")
     put("out/written (2).csv", f"{HEADER}ada,why,,,\nbo,why,,2,\n")
     assert [row["score"] for row in again().values()] == ["8", "8"]
     assert [path.name for path in (tmp_path / "out").glob("written*")] == ["written.csv"]
+    put("out/written.csv", f"{HEADER}ada,why,,3,\nbo,why,,2,\n")
+    put("out/written (1).csv", f"{HEADER}ada,why,,1,\nbo,why,,0,\n")
+    assert [row["score"] for row in again().values()] == ["10", "6"]
 
 
 def test_a_review_is_shown_to_staff_alone_and_a_row_settles_it(quick_grade, write, put, done, tmp_path):

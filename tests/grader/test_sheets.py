@@ -15,6 +15,7 @@ from willitfit_grader.sheets.layout import Sheet
 from willitfit_grader.sheets.matching import find_rows
 from willitfit_grader.sheets.rewrite import replaced
 from willitfit_grader.tables import Table
+from willitfit_grader.text import decoded
 
 # Each has § where the grade goes, and is out of 20.
 SHEETS = {
@@ -51,6 +52,14 @@ def test_only_the_grade_changes(tmp_path, kind, encoding):
     expected = SHEETS[kind].replace("§", "7,5" if ";" in SHEETS[kind] else "7.5")
     assert replaced(sheet.table, sheet.column, [(person.row, sheet.number(7.5))]) == expected.encode(encoding)
     assert (sheet.points, len(sheet.people)) == (20, 1)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=6), st.sampled_from(["utf-8", "utf-16"])
+)
+def test_unicode_is_never_taken_for_a_code_page(name, encoding):
+    assert decoded(f"student,days\n{name},1\n".encode(encoding))[0] == f"student,days\n{name},1\n"
 
 
 def test_a_decimal_comma_is_quoted_and_a_short_row_is_extended(tmp_path):

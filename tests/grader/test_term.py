@@ -44,7 +44,11 @@ def test_weights_dropping_and_open_cells(lab, term, final, right, put, capsys):
     first = {
         f"{name}_{n}_1{n}_x.ipynb": final[7] for n, name in enumerate(["park", "bo", "cy", "di", "ed"], 1)
     }
-    second = {"lee_1_21_x.ipynb": final[6], "bo_2_22_x.ipynb": right, "cy_3_23_x.ipynb": b""}
+    second = {
+        "lee_1_21_x; excused in the sheet; y.ipynb": final[6],
+        "bo_2_22_x.ipynb": right,
+        "cy_3_23_x.ipynb": b"",
+    }
     folders = lab("one", first), lab("two", second, sheet.format("EX"))
     assert term(*folders, "--weights", "two=2") == {
         "student": ["one", "two", "total", "max_total", "percent", "notes"],
