@@ -199,6 +199,25 @@ def test_the_programs_own_peak_is_that_of_plain_pytorch(name):
     assert torch.cuda.max_memory_allocated() == start_bytes + 40 * MiB
 
 
+def test_measuring_inside_a_budget_changes_nothing_that_fits():
+    with budget(200 * MiB):
+        block(200 * MiB)
+        survivor = block(20 * MiB)
+        with measure() as m:
+            block(180 * MiB)
+    assert m.peak_bytes == 180 * MiB and survivor.numel()
+
+
+def test_a_gradient_dropped_just_before_a_nested_measurement_is_not_in_it():
+    x = torch.ones(1000, device="cuda", requires_grad=True)
+    with measure():
+        for _ in range(50):  # autograd's thread lets go of it late only now and then
+            torch.autograd.grad((x * x).sum(), x)
+            with measure() as m:
+                pass
+            assert m.held_bytes == 0
+
+
 def test_ballast_is_shown_as_the_free_block_that_it_fills():
     outside = allocator_map()
     with budget(1 * GiB):

@@ -61,8 +61,8 @@ def fill_holes(index: int) -> list[torch.Tensor]:
 
 
 @contextmanager
-def settled(device: counters.Device = None) -> Iterator[None]:
-    """Run a block with no garbage, no cached block and no workspace still to come.
+def settled(device: counters.Device = None, *, fill: bool = True) -> Iterator[None]:
+    """Run a block with no garbage, no cached block and no workspace still to come, and with `fill` no hole.
 
     A block inside another one is settled again, since the outer block's code may have left garbage,
     cached blocks and holes. Only the workspaces are known to be there.
@@ -70,6 +70,7 @@ def settled(device: counters.Device = None) -> Iterator[None]:
     index = counters.index_of(device)
     here = (index, threading.get_ident(), torch.cuda.current_stream(index).cuda_stream)
     warm = here in _warm
+    torch_private.wait_for_autograd(index)
     gc.collect()
     torch.cuda.empty_cache()  # first, or a workspace could land in a huge cached segment and keep it reserved
     if not warm:
@@ -78,7 +79,7 @@ def settled(device: counters.Device = None) -> Iterator[None]:
                 warm_up()
                 warm = True
             torch.cuda.empty_cache()
-    with counters.ballast(index, lambda: fill_holes(index)):
+    with counters.ballast(index, lambda: fill_holes(index) if fill else []):
         _warm.append(here if warm else None)
         try:
             yield

@@ -22,14 +22,18 @@ class CardTooSmall(WillItFitError):
     """The GPU has less free memory than a budget promises."""
 
 
-_in_force: list[int] = []
+_in_force: list[tuple[int, int]] = []  # the GPU and the size of each budget
+
+
+def in_force(index: int) -> bool:
+    return any(device == index for device, _ in _in_force)
 
 
 def room_bytes() -> int:
     """The size of the innermost budget."""
     if not _in_force:
         raise WillItFitError("no budget is in force: put this inside `with budget(...)`")
-    return _in_force[-1]
+    return _in_force[-1][1]
 
 
 @contextmanager
@@ -92,7 +96,7 @@ def budget(size: int | float | str, *, device: counters.Device = None) -> Iterat
     with baseline.settled(index):
         _require_free(budget_bytes, index)
         with capped(budget_bytes, index) as cap_bytes, counters.watch(index) as seen:
-            _in_force.append(budget_bytes)
+            _in_force.append((index, budget_bytes))
             try:
                 yield
             finally:

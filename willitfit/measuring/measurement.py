@@ -9,7 +9,7 @@ from .. import torch_private
 from ..device import device_label
 from ..errors import WillItFitError
 from ..units import format_bytes
-from . import baseline, counters
+from . import baseline, budgets, counters
 from .call_counts import helper
 
 
@@ -51,12 +51,15 @@ def measure(*, settle: bool = True, device: counters.Device = None) -> Iterator[
     counters are read as they are. `device` chooses among several GPUs.
 
     Measurements nest. Resetting PyTorch's peak counter inside one hides nothing from it, and it erases
-    nothing from `torch.cuda.max_memory_allocated()`.
+    nothing from `torch.cuda.max_memory_allocated()`. Inside a `budget`, holes that the budget's own code
+    has left are not filled, so measuring never changes what fits.
     """
     baseline.require_gpu()
     index = counters.index_of(device)
     result = Measurement(device_label())
-    with baseline.settled(index) if settle else nullcontext(), counters.watch(index) as seen:
+    # A budget has filled the older holes. Newer ones are its memory: without them the block might not fit.
+    settling = baseline.settled(index, fill=not budgets.in_force(index)) if settle else nullcontext()
+    with settling, counters.watch(index) as seen:
         first = counters.event_count(index)
         try:
             yield result
