@@ -127,9 +127,9 @@ check(freed_mib=[48, 80], kept_mib=[])
 #
 # ```python
 # with budget(1 * GiB):
-#     pins = jam(1 * GiB, 128 * MiB)
+#     kept = jam(1 * GiB, 128 * MiB)
 #     display(willitfit.allocator_map())
-# del pins
+# del kept
 # ```
 #
 # <details><summary>Hint 1</summary>

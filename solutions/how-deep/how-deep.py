@@ -36,7 +36,7 @@ lab = Lab(
 # %% [markdown]
 # A network is described by its `sizes`: the input's width, then each layer's. `[784, 300, 10]` is
 # `Linear(784, 300)`, `ReLU`, `Linear(300, 10)`. A *stack* has `depth` square layers and a small head.
-# Use these functions in your answers. They build straight on the GPU, so they cost no host RAM.
+# Use these functions in your answers. They build directly on the GPU, so they cost no host RAM.
 
 
 # %%
@@ -98,8 +98,8 @@ def watched(make_optimizer, steps, others_bytes=None):
     `others_bytes` gets what was allocated beside the model, each time that an optimizer is made.
     """
 
-    def make(parameters, **options):
-        optimizer = make_optimizer(parameters, **options)
+    def make(*args, **options):
+        optimizer = make_optimizer(*args, **options)
         sizes_bytes = [each.nbytes for group in optimizer.param_groups for each in group["params"]]
         if others_bytes is not None:
             others_bytes.append(torch.cuda.memory_allocated() - 1.02 * sum(sizes_bytes))
@@ -219,7 +219,7 @@ def check(sizes, batch_size, optimizer, budget_bytes, truth):
     else:
         checks.require(run.refused_bytes, "the answer is False, but nothing ran out of memory")
 
-    def buggy(parameters, **options):
+    def buggy(*args, **options):
         return torch.ones(2) @ torch.ones(3)
 
     with sizes_only():

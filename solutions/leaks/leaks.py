@@ -2,7 +2,7 @@
 # # Lab: memory leaks in a notebook
 #
 # A colleague has left you their code. It computes the right numbers. It also needs a kernel restart every
-# half hour, and nobody knows why. You will fix three of its pieces, make it recover from an out-of-memory
+# half hour, and nobody knows why. You will fix three of its parts, make it recover from an out-of-memory
 # error, and finally remove six memory leaks from a finished run: tensors that nobody needs, but that stay
 # alive.
 #
@@ -262,7 +262,7 @@ class Monitor:
 
 
 # %% test="Monitor"
-@lab.check("Monitor", read="Cycles wait for the collector")
+@lab.check("Monitor", read="Reference cycles wait for the collector")
 def check(width, calls):
     model, batches = small_case(calls)
     expected = [model(batch) for batch in batches]

@@ -2,7 +2,7 @@
 # # Lab: a language model on a small GPU
 #
 # A transformer has tensors that grow with the square of the sequence length, with the size of the
-# vocabulary, and with every token that it writes. You will predict one of them, and write four pieces of a
+# vocabulary, and with every token that it writes. You will predict one of them, and write four parts of a
 # language model so that the others never exist.
 #
 # This lab goes with the chapter **Transformers** and takes about 60 minutes. Write each answer in place
