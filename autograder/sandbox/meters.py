@@ -43,7 +43,7 @@ class Meters:
         self._library = torch.library.Library("aten", "IMPL")
         for name, formula in _MULTIPLY_ADDS.items():
             torch_private.after_operator(self._library, name, partial(self._count, formula))
-        self._plain_watch, counters.watch = counters.watch, self._recorded_watch  # type: ignore[assignment]
+        self._plain_watch, counters.watch = counters.watch, self._recorded_watch
         counters.around_own_work.append(self._blind_spot)
         observations.inside_an_answer = lambda: watch.students_frame(sys._getframe()) is not None
 

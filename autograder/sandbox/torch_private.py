@@ -15,7 +15,7 @@ def after_operator(library: torch.library.Library, name: str, callback: Callable
     """
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    key = torch._C.DispatchKey.BackendSelect  # type: ignore[attr-defined]
+    key = torch._C.DispatchKey.BackendSelect
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -187,7 +187,8 @@ class Watch:
                 self.reads(module, part)
             return for_students(module)
 
-        return vars(builtins) | {
+        return {
+            **vars(builtins),
             "getattr": by_name(getattr, self.reads),
             "setattr": by_name(setattr, self.writes),
             "delattr": by_name(delattr, self.writes),

@@ -15,7 +15,7 @@ from ..measuring import counters
 from ..measuring.measurement import Measurement
 from ..units import format_bytes
 
-LIBRARIES = (
+LIBRARIES: tuple[str, ...] = (
     str(Path(__file__).parents[1]),
     str(Path(torch.__file__).parents[1]),
     sysconfig.get_path("stdlib"),
