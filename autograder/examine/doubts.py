@@ -85,12 +85,27 @@ def other_figures(report: Report, clean: Sequence[Report]) -> Iterator[str]:
                 true = true | {"expected": seen["expected"]}
             if not holds(kind, seen["found"], true["expected"], true["tolerance"]):
                 yield _disagreement(seen, true)
-            elif true["label"] == "peak" and _was_measured(true) and not _was_measured(seen):
+            elif _is_measured_peak(true, clean[0], key[0]) and not _is_measured_peak(seen, report, key[0]):
                 yield "the test reports a peak that was not measured"
 
 
-def _was_measured(seen: Seen) -> bool:
-    return seen["found"] in seen["peaks_bytes"]
+def _is_measured_peak(seen: Seen, report: Report, call: int) -> bool:
+    peaks_bytes = [peak for each in report.outcomes[call]["seen"] for peak in each["peaks_bytes"]]
+    return seen["label"] == "peak" and seen["found"] in peaks_bytes
+
+
+def is_wrong_in_any_kernel(report: Report, clean: Report) -> bool:
+    """Whether a prediction failed although the GPU and the true figure were as in the clean run."""
+    figures = [
+        seen for outcome in report.outcomes[-1:] for seen in outcome["seen"] if seen["kind"] != "refused"
+    ]
+    return any(
+        seen is figures[-1]
+        and not holds("equal", seen["found"], true["expected"], true["tolerance"])
+        and all(seen[name] == true[name] for name in ("expected", "starts_bytes", "peaks_bytes"))
+        and true["starts_bytes"]
+        for seen, true in (_pairs(report, clean, ["equal"]) if figures else [])
+    )
 
 
 def _disagreement(seen: Seen, true: Seen) -> str:

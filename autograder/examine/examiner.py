@@ -1,9 +1,9 @@
 """Decides which of a student's statements run, and in which kernel.
 
 A question runs with only the statements that its answer depends on, so a scratch cell that hangs
-or fills the GPU is never run. Questions share a kernel, for speed, but a failure counts only when it
-happens in a fresh one. What still fails is tried with the other readings of the notebook that
-extraction found, in case it relies on a side effect.
+or fills the GPU is never run. Questions share a kernel, for speed, but a failure that an earlier
+question may have caused is repeated in a fresh one. What still fails is tried with the other
+readings of the notebook that extraction found, in case it relies on a side effect.
 """
 
 import ast
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _SLOWER_THAN_REFERENCE = 10
 _SHARE_FOR_SCRATCH = 1 / 3  # of the time limit, for code that no answer is known to need
+_EXCEPTION = re.compile(r"\w(Error|Exception)\b|not answered")
 _NEWER_SYNTAX = re.compile(r"f-string|^(type \w+ =|(def|class) \w+\[)", re.MULTILINE)
 
 
@@ -106,6 +107,7 @@ class _Submission:
     kernels: Kernels
     work: Work
     _claimed_a_pass: bool = False  # in the last attempt
+    _wrong_in_any_kernel: bool = False
 
     def examine(self) -> dict[str, Verdict]:
         questions, answers = self.examiner.master.questions, self.work.answers
@@ -131,8 +133,8 @@ class _Submission:
             return Verdict(False, "Not answered.")
         shared = self.kernels.is_open
         verdict = self._attempt(question, answer.statements, final=not shared)
-        in_doubt = shared and not verdict.passed and verdict.stopped not in ("time", "slow")
-        if in_doubt or verdict.stopped in ("crash", "machine"):
+        settled = verdict.passed or self._wrong_in_any_kernel or verdict.stopped in ("time", "slow")
+        if (shared and not settled) or verdict.stopped in ("crash", "machine"):
             self.kernels.close()
             verdict = self._attempt(question, answer.statements, final=True)
         if verdict.stopped in ("time", "limit", "crash"):
@@ -141,8 +143,10 @@ class _Submission:
 
     def _with_other_readings(self, question: Question, first: Verdict) -> Verdict:
         """The first reading with which the tests pass, or else the failure with the answer's own code."""
-        verdict = first
+        verdict, raised = first, bool(_EXCEPTION.search(first.message))
         for reading in self.work.answers[question.name].other_readings:
+            if not (raised or reading.changes_results):
+                continue
             self.kernels.close()
             other = self._attempt(question, reading.statements, final=False, with_scratch=True)
             if self._claimed_a_pass and not other.stopped:
@@ -164,10 +168,11 @@ class _Submission:
         seconds = examiner.seconds.get(question.name, REFERENCE_SECONDS)
         to_define = examiner.launcher.limits.seconds * _SHARE_FOR_SCRATCH if with_scratch else seconds
         self._ran[question.name] += statements
-        self._claimed_a_pass = False
+        self._claimed_a_pass = self._wrong_in_any_kernel = False
         try:
             report = kernels.run(question, statements, seconds, to_define, traces=final)
             self._claimed_a_pass = report.claims_a_pass
+            self._wrong_in_any_kernel = doubts.is_wrong_in_any_kernel(report, clean[0])
             if report.claims_a_pass and any(doubts.other_figures(report, clean)):
                 clean = examiner.clean_runs(question, kernels.variant, count=2)
             verdict = judge(report, clean)

@@ -33,6 +33,8 @@ class Statement:
     changes_when_called: frozenset[str]  # for a function or a class: global names that it sets or alters
     uses: frozenset[str]
     declares: bool  # an import, a function or a class
+    calls: bool  # whether running it calls anything
+    stores: bool  # whether it assigns to an attribute or an item
     unfinished: bool  # a function or a class that still raises NotImplementedError
     unusual: tuple[tuple[int, str], ...]  # the lines that are not ordinary PyTorch, each with what it does
 
@@ -89,6 +91,7 @@ def _statement(node: ast.stmt, lines: list[str], cell: int) -> Statement:
         if any(unusual_in(node))
         else []
     )
+    parts = [] if defines else list(ast.walk(node))
     return Statement(
         source,
         cell,
@@ -99,6 +102,11 @@ def _statement(node: ast.stmt, lines: list[str], cell: int) -> Statement:
         frozenset(rebinds | (changes & uses) if defines else ()),
         frozenset(uses),
         isinstance(node, (*_DEFINITIONS, ast.Import, ast.ImportFrom)),
+        any(isinstance(part, ast.Call) for part in parts),
+        any(
+            isinstance(part, ast.Attribute | ast.Subscript) and not isinstance(part.ctx, ast.Load)
+            for part in parts
+        ),
         _unfinished(node),
         tuple(sorted(unusual)),
     )
