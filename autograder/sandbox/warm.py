@@ -27,6 +27,8 @@ from . import confinement
 
 MESSAGE_BYTES = 2**17
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# A check that forbids one of these by name loads it.
+_TOOLS = ["allocator_map", "estimate_peak", "explain", "free", "largest_fit", "purge", "saved_activations"]
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -41,6 +43,8 @@ def _prepare(modules: list[str]) -> dict[str, Any]:
     for name in ["torch", "torch._dynamo", "willitfit.labs", *modules]:
         with contextlib.suppress(ImportError):  # the given cell that needs it will say so
             importlib.import_module(name)
+    for tool in _TOOLS:
+        getattr(willitfit, tool)
     from . import server  # it imports torch, which has to wait for setup()
 
     server.prepare()
