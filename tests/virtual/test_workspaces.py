@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 PRELUDE = """
     import contextlib, json
@@ -124,3 +125,43 @@ def test_the_legacy_interface_is_named_as_missing_its_workspaces(on_card):
     report(workspace=convolve())
     """)
     assert got == {"workspace": 0, "unknown": ["legacy_convolutions"]}
+
+
+def test_cusolver_gives_its_workspaces(on_card):
+    got = on_card("""
+    with willitfit.sizes_only():
+        tall, square = empty(2**20, 32), empty(4096, 4096)
+        report(qr=above_the_result(torch.linalg.qr, tall) / tall.nbytes,
+               eigh=above_the_result(torch.linalg.eigh, square) / square.nbytes)
+    """)
+    assert got == {"qr": pytest.approx(1, abs=0.1), "eigh": pytest.approx(4, abs=0.2), "unknown": []}
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (3, 40, 40), (20, 5, 5)])
+def test_solvers_and_ffts_that_run_pytorch_s_own_code_give_the_cpu_s_values(shape, same_as_cpu):
+    def everything(x):
+        positive = x @ x.mT / shape[-1] + torch.eye(shape[-1], device=x.device)
+        solved = torch.linalg.qr(x), torch.linalg.svdvals(x), torch.linalg.eigvalsh(positive)
+        return solved, torch.linalg.cholesky(positive), torch.fft.irfft2(torch.fft.rfft2(x))
+
+    same_as_cpu(everything, torch.randn(shape, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("ffts", "torch.fft.rfft(x)"),
+        ("batch_norms", "nn.BatchNorm2d(4).cuda()(x.contiguous(memory_format=torch.channels_last))"),
+        (None, "nn.BatchNorm2d(4).cuda()(x)"),
+        ("ctc_losses", "nn.functional.ctc_loss(x[0], torch.ones(4, dtype=torch.int32), [4] * 4, [1] * 4)"),
+        ("recurrent_layers", "nn.LSTM(4, 4).cuda()(x[0])"),
+        ("library_calls", "torch.linalg.det(x)"),
+    ],
+)
+def test_a_workspace_that_cannot_be_had_is_named(name, call, on_card):
+    got = on_card(f"""
+    x = torch.randn(4, 4, 4, 4, device="cuda")
+    {call}
+    report()
+    """)
+    assert got["unknown"] == ([name] if name else [])

@@ -1,7 +1,8 @@
 """The workspaces of NVIDIA's libraries: which the virtual GPU could not have. Reading this needs no torch.
 
 A library asks PyTorch's allocator for a workspace during a call, so it counts toward the peak. cuBLAS's are
-PyTorch's own choice, and cuDNN plans its own for a description of the card (`native/cudnn_plans.c`).
+PyTorch's own choice, cuDNN plans its own for a description of the card (`native/cudnn_plans.c`), and
+cuSOLVER's follow from the problem's sizes (`native/solvers.c`).
 """
 
 import ctypes
@@ -11,19 +12,31 @@ from ..units import MiB
 from . import state
 from .runtime import cublaslt, library
 
+_TOO_LOW = "is missing, so the peak may be too low"
 _UNKNOWNS = {
     "unplanned": (
         "cuDNN's workspaces are missing, so the peak may be too low: this cuDNN could not plan without a "
         "GPU. That takes cuDNN 9.8 or later and cuBLASLt, as pip installs them with torch."
     ),
-    "legacy_convolutions": (
-        "The workspaces of convolutions are missing, so the peak may be too low: cuDNN can plan them "
-        "without a GPU only if TORCH_CUDNN_V8_API_DISABLED is not set."
-    ),
     "trials": (
         "cudnn.benchmark is on. The spike of its trial is included, but the winner is unknown: a real GPU "
         "keeps the fastest engine, whose workspace may be as large as the trial's. This run kept cuDNN's "
         "first choice."
+    ),
+    "legacy_convolutions": (
+        "cuDNN's workspaces are missing, so the peak may be too low: it cannot plan convolutions without a "
+        "GPU while TORCH_CUDNN_V8_API_DISABLED is set."
+    ),
+    "ffts": f"An FFT ran, and cuFFT's workspace {_TOO_LOW}. It is often as large as the FFT's input.",
+    "batch_norms": "Batch norm was trained in channels-last format, and its small cuDNN workspace is missing.",
+    "ctc_losses": f"A CTC loss ran on cuDNN, whose workspace for it {_TOO_LOW}.",
+    "recurrent_layers": (
+        "An RNN, LSTM or GRU ran on PyTorch's own kernels. A real GPU runs it on cuDNN's, whose workspace "
+        "and saved activations are unknown, so the peak there may be higher or lower."
+    ),
+    "library_calls": (
+        "A solver (such as inv, solve, det or eig), mode or nms ran, and only its results were allocated. "
+        f"Its workspace {_TOO_LOW}."
     ),
 }
 
@@ -31,7 +44,8 @@ _UNKNOWNS = {
 class _Workspaces(ctypes.Structure):
     """As in `native/workspaces.h`."""
 
-    _fields_ = [(name, ctypes.c_int) for name in ("may_plan", "unplanned", "trials", "legacy_convolutions")]
+    _names = ("may_plan", "unplanned", "trials", "legacy_convolutions", "ffts", "batch_norms", "ctc_losses")
+    _fields_ = [(name, ctypes.c_int) for name in _names]
 
 
 def _native() -> _Workspaces:
@@ -48,14 +62,8 @@ def unknowns() -> dict[str, str]:
     """A sentence for each kind of workspace that this process has used, and whose size is not known."""
     if library.attached_card() is None:
         return {}
-    found = {name: sentence for name, sentence in _UNKNOWNS.items() if getattr(_native(), name)}
-    if state.activity.recurrent_layers:
-        found["recurrent"] = (
-            "RNNs ran on PyTorch's own kernels. With cuDNN's, a real GPU needs another amount."
-        )
-    if state.activity.library_calls:
-        found["libraries"] = "The workspaces of solvers and FFTs are missing."
-    return found
+    counts = vars(state.activity) | {name: getattr(_native(), name) for name in _Workspaces._names}
+    return {name: sentence for name, sentence in _UNKNOWNS.items() if counts[name]}
 
 
 def is_workspace_size(size_bytes: int) -> bool:

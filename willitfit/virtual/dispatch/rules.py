@@ -115,14 +115,14 @@ _rows(
 # These size or check their results by calling other operators, which therefore need values too.
 _rows("bincount repeat_interleave segment_reduce", needs_inner_values=True, shape_from_values=True)
 _rows("normal", needs_inner_values=True)
-# These kernels cannot run. cuSOLVER, MAGMA and cuFFT plan their work by asking the GPU, and mode
-# and nms read whole arrays back from it.
+_rows("_linalg_svd", needs_inner_values=True)  # it reads back whether cuSOLVER converged
+# These kernels cannot run. Some of their paths use MAGMA, which needs a GPU, and mode and nms read
+# whole arrays back from it.
 _rows(
-    """_fft_c2c _fft_c2r _fft_r2c _cholesky_solve_helper cholesky cholesky_inverse geqrf ormqr
-    triangular_solve _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_solve_ex _linalg_svd
-    linalg_cholesky_ex linalg_eig linalg_eigvals linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex
+    """_cholesky_solve_helper cholesky cholesky_inverse triangular_solve _linalg_det _linalg_eigvals
+    _linalg_slogdet _linalg_solve_ex linalg_eig linalg_eigvals linalg_inv_ex linalg_ldl_factor_ex
     linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_sqrth
-    linalg_polar linalg_qr linalg_solve_triangular mode torchvision::nms""",
+    linalg_polar linalg_solve_triangular mode torchvision::nms""",
     needs_a_library=True,
 )
 _rows("torchvision::nms", shape_from_values=True)

@@ -35,7 +35,7 @@ def load(torch: TorchBuild, folder: Path) -> bool:
 def _find(name: str, torch: TorchBuild) -> Path | None:
     """In torch's own wheel, in NVIDIA's wheels, from conda, or from a CUDA toolkit."""
     places = [torch.folder / "lib" / name]
-    for packages in (torch.folder.parent, *sys.path):
-        places += Path(packages).glob(f"nvidia/*/lib/{name}")
+    for packages in (torch.folder.parent, *map(Path, sys.path)):
+        places += packages.glob(f"nvidia/*/lib/{name}")
     places += [Path(sys.prefix, "lib", name), Path("/usr/local/cuda/lib64", name)]
     return next(filter(Path.exists, places), None)

@@ -11,16 +11,19 @@ _NOTHING_TO_DO = re.compile(
     r"cuda(DeviceSynchronize|Stream(Synchronize|Query|WaitEvent|Destroy)|Event(Synchronize|Query))"
     r"|cuda(FuncSetAttribute|ThreadExchangeStreamCaptureMode|Profiler(Start|Stop))"
     r"|cublas(Set\w+|Destroy_v2|Lt\w+(SetAttribute|Destroy))|cudnn(SetStream|Destroy)"
+    r"|cusolverDn(SetStream|Destroy)|cufft(Destroy|Set\w+)"
 )
 # Calls whose only outputs are tensors. Each is treated as the launch of a kernel.
 _LAUNCHES = re.compile(
     r"cublas(\w?[gG]em[mv]\w*|\w?[dD]ot\w*|\wtrsm\w*|LtMatmul)"
+    r"|cusolverDn[SDCZX][a-z]+(Batched|StridedBatched)?|cufftXtExec"
     r"|cudnn(Convolution\w+|BatchNormalization\w+|SpatialTf\w+|CTCLoss\w*)"
 )
 # NVIDIA's own code serves these without a card: descriptors, versions, kernel registration.
 _LEFT_TO_NVIDIA = re.compile(
     r"cudnn(?!Backend|\w*(RNN|Dropout))\w*(Descriptor\w*|Version|ErrorString|Property)"
     r"|cudnnSetConvolution\w+|cublasLtGetVersion|cusolverGet(Version|Property)"
+    r"|cusolverDn(\w+_bufferSize|(Create|Destroy)(Params|\w+Info)|X\w+jSet\w+)"
 )
 # Every other call fails, with its library's code for "not supported".
 _REFUSAL = {

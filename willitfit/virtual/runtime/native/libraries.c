@@ -25,7 +25,6 @@ int cublasLtMatmulAlgoGetHeuristic(_ handle, _ operation, _ a, _ b, _ c, _ d, _ 
 
 const char *cudaGetErrorString(int error);
 const char *cusparseGetErrorString(void) { return cudaGetErrorString(NOT_SUPPORTED); }
-__attribute__((weak)) const char *ncclGetErrorString(void) { return "the virtual GPU does not support NCCL; use the gloo backend"; }
 
 // NVIDIA's profiling library can crash without a real driver, even when only asked for a message.
 int cuptiGetVersion(uint32_t *version) { return *version = 0, SUCCESS; }
@@ -34,7 +33,8 @@ int cuptiGetResultString(int status, const char **text) { return *text = "no ker
 int cudnnCreate(void **handle) { return *handle = wif_new_handle(), SUCCESS; }
 int cudnnGetStream(_ handle, void **stream) { return *stream = NULL, SUCCESS; }
 
-typedef struct { int algorithm, status; float ms; size_t scratch_bytes; int deterministic, math, reserved[3]; } Choice;
+// The legacy interface to convolutions, which wants a card. PyTorch takes it only when told to.
+typedef struct { int algorithm, status; float ms; size_t workspace_bytes; int deterministic, math, reserved[3]; } Choice;
 
 static int choose(int *found, Choice *choices) {
   wif_workspaces.legacy_convolutions++;
@@ -48,15 +48,24 @@ static int choose(int *found, Choice *choices) {
                                               Choice *choices) { return choose(found, choices); }            \
   int cudnnFindConvolution##pass##AlgorithmEx(_ handle, _ a, _ b, _ c, _ d, _ e, _ f, _ g, int wanted,       \
                                               int *found, Choice *choices) { return choose(found, choices); } \
-  NO_SCRATCH(cudnnGetConvolution##pass##WorkspaceSize, _ e)
-#define NO_SCRATCH(name, ...) \
-  int name(_ handle, _ a, _ b, _ c, _ d, ##__VA_ARGS__, size_t *size) { return *size = 0, SUCCESS; }
-
+  int cudnnGetConvolution##pass##WorkspaceSize(_ handle, _ a, _ b, _ c, _ d, _ e, size_t *size) {             \
+    return *size = 0, SUCCESS;                                                                               \
+  }
 CONVOLUTION(Forward)
 CONVOLUTION(BackwardData)
 CONVOLUTION(BackwardFilter)
-NO_SCRATCH(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, _ e, _ f, _ g)
-NO_SCRATCH(cudnnGetBatchNormalizationBackwardExWorkspaceSize, _ e, _ f, _ g, _ h, _ i)
-NO_SCRATCH(cudnnGetBatchNormalizationTrainingExReserveSpaceSize)
-NO_SCRATCH(cudnnGetCTCLossWorkspaceSize, _ e, _ f, _ g)
-NO_SCRATCH(cudnnGetCTCLossWorkspaceSize_v8)
+
+// Batch norm takes a workspace only in the mode that PyTorch chooses for training in channels-last format.
+#define BATCH_NORM(name, ...)                                                         \
+  int cudnnGetBatchNormalization##name(_ handle, int mode, __VA_ARGS__, size_t *size) { \
+    enum { SPATIAL_PERSISTENT = 2 };                                                  \
+    wif_workspaces.batch_norms += mode == SPATIAL_PERSISTENT;                         \
+    return *size = 0, SUCCESS;                                                        \
+  }
+BATCH_NORM(ForwardTrainingExWorkspaceSize, _ a, _ b, _ c, _ d, _ e, _ f)
+BATCH_NORM(BackwardExWorkspaceSize, _ a, _ b, _ c, _ d, _ e, _ f, _ g, _ h)
+BATCH_NORM(TrainingExReserveSpaceSize, _ a, _ b, _ c)
+
+static int no_ctc_workspace(size_t *size) { return wif_workspaces.ctc_losses++, *size = 0, SUCCESS; }
+int cudnnGetCTCLossWorkspaceSize(_ handle, _ a, _ b, _ c, _ d, _ e, _ f, _ g, size_t *size) { return no_ctc_workspace(size); }
+int cudnnGetCTCLossWorkspaceSize_v8(_ handle, _ a, _ b, _ c, _ d, size_t *size) { return no_ctc_workspace(size); }

@@ -7,6 +7,9 @@ typedef struct {
   int unplanned;  // the rest count calls whose workspace is not known
   int trials;
   int legacy_convolutions;
+  int ffts;
+  int batch_norms;
+  int ctc_losses;
 } Workspaces;
 extern Workspaces wif_workspaces;
 
