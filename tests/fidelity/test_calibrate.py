@@ -105,7 +105,7 @@ def test_a_lab_s_answers_are_recorded(course):
 def test_a_replay_agrees_and_says_that_the_record_is_virtual(course, capsys):
     assert calibrate(course, "--compare", course / "record.json") == 0
     printed = capsys.readouterr().out
-    assert "says nothing about real ones" in printed and "UNEXPLAINED" not in printed
+    assert "says nothing about real ones" in printed and "NOT CLOSE" not in printed
     assert "Not compared" not in printed and "Not recorded in full: a_crashes" in printed
 
 
@@ -117,7 +117,7 @@ def test_a_replay_prints_the_differences(course, capsys, tmp_path):
     record.save(tmp_path / "other.json")
     assert calibrate(course, "--compare", tmp_path / "other.json") == 1
     printed = " ".join(capsys.readouterr().out.split())
-    assert "| d_works | held | 128.00 MiB | 64.00 MiB | -64.00 MiB (-50.0%) | UNEXPLAINED |" in printed
+    assert "| d_works | held | 128.00 MiB | 64.00 MiB | -64.00 MiB (-50.0%) | NOT CLOSE |" in printed
     assert "(the reference solution) | passed | no | yes |" in printed
     assert "lacks the code that was recorded: c_runs_out" in printed
 

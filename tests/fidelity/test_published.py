@@ -1,60 +1,86 @@
 """The virtual GPU against the figures that people printed on real ones."""
 
+import fnmatch
+import re
 from pathlib import Path
 
 import pytest
 
-from willitfit.calibration import replays, tables
-from willitfit.calibration.cases import load_cases
-from willitfit.machine import find_torch
-from willitfit.run.report import CUDNN_SCRATCH
-from willitfit.units import MiB
+from willitfit.calibration import tables
+from willitfit.calibration.cases import Case, load_cases
+from willitfit.calibration.comparison import Pair
+from willitfit.calibration.published import NO_CAUSE, Replay, replay_published
+from willitfit.calibration.software import Software
 
 ROOT = Path(__file__).parents[2]
 CASES = load_cases(ROOT)
+HERE = Software.here()
+PAGE = (ROOT / "docs" / "fidelity.md").read_text()
+QUICK = [case for case in CASES if not case.costly and not case.needs and HERE.is_release(*case.releases)]
 
 
-@pytest.fixture(scope="module")
-def comparison():
-    return replays.replay_published(CASES)
-
-
-@pytest.fixture
-def pinned_torch():
-    version = find_torch().version.partition("+")[0]
-    if f"torch=={version}" not in (ROOT / "requirements.txt").read_text().split():
+@pytest.fixture(scope="module", params=["quick", pytest.param("the rest", marks=pytest.mark.slow)])
+def replays(request):
+    if f"torch=={HERE.torch}" not in (ROOT / "requirements.txt").read_text().split():
         pytest.skip("these figures are given for the pinned torch")
-    return version
+    cases = [case for case in CASES if (case in QUICK) == (request.param == "quick")]
+    found = [replay for replay in replay_published(cases, ROOT) if not replay.lacks]
+    assert found
+    return found
 
 
-def test_at_least_173_of_194_figures_are_close(comparison, pinned_torch):
-    assert len(comparison.pairs) == 194
-    assert sum(pair.close for pair in comparison.pairs) >= 173
+def test_every_case_runs(replays):
+    assert {replay.case.name: replay.problem for replay in replays if replay.failed} == {}
 
 
-def test_every_case_runs_and_every_verdict_agrees(comparison):
-    assert comparison.problems == {}
-    verdicts = [pair for pair in comparison.pairs if pair.is_verdict]
-    assert len(verdicts) == 10 and all(pair.replayed is pair.recorded for pair in verdicts)
+def test_the_docs_have_each_case_s_counts_and_misses(replays):
+    for row in (tables.case_rows(replays) + "\n" + tables.miss_rows(replays)).splitlines():
+        assert row in PAGE, "run `make fidelity`"
 
 
-def test_the_only_misses_are_those_that_the_docs_explain(comparison, pinned_torch):
-    for pair in comparison.misses:
-        scratch = pair.title == "cnn_infer_t4_cudnn_scratch" and "peak" in pair.figure and pair.maybe_scratch
-        assert scratch or (pair.title, pair.figure) == ("nanogpt_autocast", "peak")
+def test_a_case_gives_causes_only_for_figures_that_miss(replays):
+    for replay in replays:
+        misses = [pair.figure for pair in replay.pairs if not pair.close]
+        assert all(fnmatch.filter(misses, names) for names in replay.case.facts.get("misses", {})), (
+            replay.case.name
+        )
 
 
-def test_the_docs_have_the_current_table(comparison, pinned_torch):
-    table = tables.published(CASES, comparison, pinned_torch)
-    assert table in (ROOT / "docs" / "fidelity.md").read_text(), "run `make fidelity`"
+def test_the_headline_counts_every_figure_of_every_case_and_95_percent_are_close():
+    rows = re.findall(r"^\| `(\w+)` \|.* \| (\d+) +\| (\d+) +\| (\d+) +\| [^|]+ \|$", PAGE, re.MULTILINE)
+    assert {name: int(count) for name, count, _, _ in rows} == {
+        c.name: len(c.facts["expected"]) for c in CASES
+    }
+    figures, close = (sum(int(row[column]) for row in rows) for column in (1, 3))
+    assert (
+        f"**{sum(row[1] == row[2] for row in rows)} of {len(CASES)} cases are exact in every figure**" in PAGE
+    )
+    assert f"{close} of {figures} figures close" in PAGE
+    assert close >= 0.95 * figures
 
 
-def test_the_notice_on_cudnn_s_scratch_gives_the_cases_figures(comparison, pinned_torch):
-    peaks = [pair for pair in comparison.pairs if pair.figure.endswith("peak")]
-    small = [pair for pair in peaks if pair.title.startswith("cnn_infer")]
-    assert f"up to {max(pair.recorded - pair.replayed for pair in small) / MiB:.0f} MiB" in CUDNN_SCRATCH
-    assert f"{max(pair.recorded / pair.replayed for pair in small):.1f} times" in CUDNN_SCRATCH
-    errors = [
-        abs(pair.replayed / pair.recorded - 1) for pair in peaks if pair.title.startswith("resnet50_b256")
-    ]
-    assert len(errors) == 2 and max(errors) < 0.01
+def replay_of(*pairs, problem="", **facts):
+    facts = {"what": "", "source": [], "run_as": {"gpu": "t4"}} | facts
+    return Replay(Case(Path("a.py"), facts), Software("", "2.11.0", "9.10.2", ()), list(pairs), problem)
+
+
+def test_a_case_counts_once_in_the_headline_however_many_rows_it_has():
+    many, one = replay_of(*[Pair("", "", 512, 512)] * 99), replay_of(Pair("", "", 512, 1024))
+    assert tables.published([many, one], "").startswith("**1 of 2 cases are exact in every figure**")
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause", "failed"),
+    [
+        ({}, NO_CAUSE, True),
+        ({"misses": {"oom*": "a thin margin"}}, "a thin margin", False),
+        ({"misses": {"peak": "of another figure"}}, NO_CAUSE, True),
+        ({"misses": {"oom": "a thin margin"}, "problem": "it crashed"}, "it crashed", True),
+        ({"needs": ["peft"]}, "lacked peft", False),
+        ({"run_as": {"torch": "2.11", "cudnn": "9.1"}}, "lacked torch 2.11 with cuDNN 9.1,", False),
+        ({"run_as": {"torch": "2.11", "cudnn": "9.10"}}, NO_CAUSE, True),
+    ],
+)
+def test_each_miss_has_its_cause_or_says_that_none_was_found(facts, cause, failed):
+    replay = replay_of(Pair("a", "oom", True, False), **facts)
+    assert cause in tables.miss_rows([replay]) and replay.failed == failed

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from willitfit.calibration.comparison import Comparison, Pair
+from willitfit.calibration.recorded import matching_card
 from willitfit.calibration.recording import default_path
 from willitfit.calibration.records import Machine, Record, Result, load_record
-from willitfit.calibration.replays import matching_card
 from willitfit.calibration.tables import differences
 from willitfit.errors import WillItFitError
 from willitfit.units import GiB, MiB
@@ -69,21 +69,36 @@ def test_other_files_are_refused(path, content):
 
 
 @pytest.mark.parametrize(
-    ("pair", "close", "agrees"),
+    ("pair", "exact", "close"),
     [
-        (Pair("", "", 10 * MiB, 12 * MiB), True, True),
-        (Pair("", "", 10 * MiB, 12 * MiB + 1), False, False),
-        (Pair("", "", 10 * MiB, 12 * MiB + 1, rounding_bytes=1), True, True),
-        (Pair("", "", 100 * GiB, 99 * GiB), True, True),
+        (Pair("", "", 10 * MiB, 11 * MiB), False, False),
+        (Pair("", "", 10 * MiB, 11 * MiB, rounding_bytes=MiB), True, True),
+        (Pair("", "", 10 * MiB, 11 * MiB + 1, rounding_bytes=MiB), False, False),
+        (Pair("", "", 100 * GiB, 99 * GiB), False, True),
         (Pair("", "", 100 * GiB, 99 * GiB - 1), False, False),
-        (Pair("", "", 2 * GiB, GiB, convolutions=True), False, True),
-        (Pair("", "", GiB, 2 * GiB, convolutions=True), False, False),
-        (Pair("", "", True, False, convolutions=True), False, False),
+        (Pair("", "", 512, 0), False, False),
+        (Pair("", "", 512, 0, rounding_bytes=MiB), False, False),
+        (Pair("", "", 0, 0), True, True),
+        (Pair("", "", True, False, rounding_bytes=1), False, False),
         (Pair("", "", 0, None), False, False),
+        (Pair("", "", False, None), False, False),
     ],
 )
-def test_what_counts_as_close(pair, close, agrees):
-    assert (pair.close, Comparison([pair]).agrees) == (close, agrees)
+def test_what_counts_as_close(pair, exact, close):
+    assert (pair.exact, pair.close, Comparison([pair]).agrees) == (exact, close, close)
+
+
+def test_convolutions_excuse_no_difference():
+    comparison = Comparison()
+    real, virtual = (Result("case", "a", "", "", {"peak": size}, {}, True) for size in (10 * GiB, 9 * GiB))
+    comparison.add(real, virtual)
+    assert not comparison.agrees
+
+
+def test_a_record_names_its_releases():
+    assert machine().releases == ("2.11", "9.19")
+    assert machine(cudnn="90800").releases == ("2.11", "9.8")
+    assert machine(cudnn="None").releases == ("2.11", "")
 
 
 def test_nothing_compared_is_no_agreement():

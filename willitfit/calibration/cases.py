@@ -1,18 +1,20 @@
 """The published cases: figures that people printed on real GPUs, and programs that should print the same."""
 
+import fnmatch
 import hashlib
 import json
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .. import device
 from ..errors import WillItFitError
 from ..virtual.cards import Card, choose_card
-from .jobs import Job
+from .jobs import Job, in_a_fork
 from .records import Result
 
 FOLDER = Path("calibrations", "cases")
@@ -39,6 +41,35 @@ class Case:
         return self.facts["run_as"].get("needs_fast_bfloat16", False)
 
     @property
+    def kind(self) -> str:
+        """The kind of job, under which docs/fidelity.md counts it."""
+        return self.facts.get("kind", "Other")
+
+    @property
+    def releases(self) -> tuple[str, str]:
+        """The source's torch and cuDNN, if the figures depend on them and they can still be installed."""
+        return self.facts["run_as"].get("torch", ""), self.facts["run_as"].get("cudnn", "")
+
+    @property
+    def needs(self) -> list[str]:
+        """The libraries that it imports, other than torch and torchvision."""
+        return self.facts.get("needs", [])
+
+    @property
+    def ranks(self) -> int:
+        return self.facts["run_as"].get("ranks", 1)
+
+    @property
+    def costly(self) -> bool:
+        """It takes more than a few seconds, even on a virtual card."""
+        return self.facts["run_as"].get("costly", False)
+
+    def cause_of(self, figure: str) -> str | None:
+        """Why this figure is known to miss."""
+        causes = self.facts.get("misses", {})
+        return next((cause for names, cause in causes.items() if fnmatch.fnmatch(figure, names)), None)
+
+    @property
     def digest(self) -> str:
         """Changes when the program does, or a neighbour that it imports."""
         text = self.path.read_text(encoding="utf-8")
@@ -53,24 +84,31 @@ class Case:
         return {name: figure["tolerance_bytes"] for name, figure in self.facts["expected"].items()}
 
     def job(self) -> Job:
-        return Job("case", self.name, self._measure, self.facts["run_as"]["env"])
+        return Job("case", self.name, self._measure, self.facts["run_as"]["env"], self.ranks)
 
     def _measure(self) -> Iterator[Result]:
+        """Where the source started a process for each figure, `processes` has the argument of each."""
+        arguments = self.facts["run_as"].get("processes")
+        runs = [in_a_fork(partial(self._run, each)) for each in arguments] if arguments else [self._run()]
+        result = self._result({name: value for got, _ in runs for name, value in got.items()})
+        result.verdicts["the program ran out of memory"] = any(out_of_memory for _, out_of_memory in runs)
+        yield result
+
+    def _run(self, *arguments: str) -> tuple[dict[str, int], bool]:
         """Run the program in this process, which it spoils. What it measured before an OOM is kept."""
         import torch
 
+        sys.argv = [str(self.path), *arguments]
         sys.path.insert(0, str(self.path.parent))
         namespace: dict[str, Any] = {"__name__": "__main__"}
         out_of_memory = False
         try:
             with device.sizes_only():
-                exec(compile(self.path.read_bytes(), self.path.name, "exec"), namespace)
+                exec(compile(self.path.read_bytes(), str(self.path), "exec"), namespace)
         except torch.OutOfMemoryError:
             out_of_memory = True
         torch.cuda.synchronize()  # a kernel that failed says so only now
-        result = self._result(namespace.get("got", {}))
-        result.verdicts["the program ran out of memory"] = out_of_memory
-        yield result
+        return namespace.get("got", {}), out_of_memory
 
     def _result(self, values: dict[str, int]) -> Result:
         flags = {name for name, figure in self.facts["expected"].items() if figure.get("is_flag")}

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..units import MiB, format_bytes
+from ..units import format_bytes
 from .records import Result
 
-SLACK_BYTES = 2 * MiB  # cuBLASLt's workspaces differ by this much between releases of torch
-SLACK_SHARE = 0.01
+CLOSE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,6 @@ class Pair:
     recorded: int | bool
     replayed: int | bool | None
     rounding_bytes: int = 0
-    convolutions: bool = False
 
     @property
     def is_verdict(self) -> bool:
@@ -28,20 +26,17 @@ class Pair:
     @property
     def exact(self) -> bool:
         """To the digit that the source printed."""
-        return self.replayed is not None and abs(self.replayed - self.recorded) <= self.rounding_bytes
+        return self._is_within(self.rounding_bytes)
 
     @property
     def close(self) -> bool:
-        if self.is_verdict or self.replayed is None:
-            return self.exact
-        allowed_bytes = max(self.rounding_bytes + SLACK_BYTES, SLACK_SHARE * abs(self.recorded))
-        return abs(self.replayed - self.recorded) <= allowed_bytes
+        return self._is_within(max(self.rounding_bytes, CLOSE_SHARE * abs(self.recorded)))
 
-    @property
-    def maybe_scratch(self) -> bool:
-        """Whether cuDNN's scratch could explain a miss. It only ever adds, and never excuses a verdict."""
-        lower = self.replayed is not None and self.replayed < self.recorded
-        return self.convolutions and lower and not self.is_verdict
+    def _is_within(self, allowed_bytes: float) -> bool:
+        # A replay that measured nothing reads 0, which no rounding excuses.
+        if self.is_verdict or not self.replayed:
+            return self.replayed == self.recorded
+        return abs(self.replayed - self.recorded) <= allowed_bytes
 
     def cells(self) -> tuple[str, str, str]:
         """The two values and their difference, in words."""
@@ -70,9 +65,7 @@ class Comparison:
         ours = replayed.figures_bytes | replayed.verdicts
         for figure, value in (recorded.figures_bytes | recorded.verdicts).items():
             rounding = (rounding_bytes or {}).get(figure, 0)
-            self.pairs.append(
-                Pair(recorded.title, figure, value, ours.get(figure), rounding, replayed.convolutions)
-            )
+            self.pairs.append(Pair(recorded.title, figure, value, ours.get(figure), rounding))
 
     @property
     def misses(self) -> list[Pair]:
@@ -80,14 +73,14 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        """Something was compared, and nothing differs but by the known blind spot."""
-        return bool(self.pairs) and not self.problems and all(pair.maybe_scratch for pair in self.misses)
+        """Something was compared, and all of it is close."""
+        return bool(self.pairs) and not self.problems and not self.misses
 
     def summary(self) -> str:
         figures = [pair for pair in self.pairs if not pair.is_verdict]
         verdicts = [pair for pair in self.pairs if pair.is_verdict]
         return (
-            f"{sum(pair.close for pair in figures)} of {len(figures)} sizes are close and "
-            f"{sum(pair.exact for pair in figures)} are exact; "
+            f"{sum(pair.exact for pair in figures)} of {len(figures)} sizes are exact and "
+            f"{sum(pair.close for pair in figures)} are close; "
             f"{sum(pair.close for pair in verdicts)} of {len(verdicts)} verdicts agree."
         )

@@ -16,15 +16,16 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import device
 from ..virtual.cards import Card
 from .records import Machine, Result
 
-CASE_SECONDS = 30  # the slowest case should take a T4 a third of this; see docs/fidelity.md
+CASE_SECONDS = 30  # by its arithmetic, the slowest case that is recorded takes a T4 a third of this
 GRACE_SECONDS = 10
 OUT_OF_TIME = "its time ran out"
+_T = TypeVar("_T")
 
 # The caller's own settings would make figures that no replay could match.
 _SETTINGS = (
@@ -43,11 +44,13 @@ class Job:
     name: str
     work: Callable[[], Iterator[Result]]
     env: dict[str, str] = field(default_factory=dict)
+    ranks: int = 1
+    card: Card | None = None  # a virtual card of its own, in place of the one that the other jobs get
 
     @property
     def forkable(self) -> bool:
-        """Some releases of torch read the allocator's settings while they are being imported."""
-        return not any("ALLOC_CONF" in name for name in self.env)
+        """Importing torch may read the allocator's settings, and count the cards."""
+        return self.ranks == 1 and not any("ALLOC_CONF" in name for name in self.env)
 
 
 @dataclass(frozen=True)
@@ -103,13 +106,13 @@ def _seconds_for(job: Job, left: list[Job], deadline: float | None) -> float | N
     return min(CASE_SECONDS, remaining) if job.kind == "case" else remaining / len(left)
 
 
-def _attach(card: Card | None) -> None:
+def _attach(card: Card | None, ranks: int = 1) -> None:
     for name in _SETTINGS:
         os.environ.pop(name, None)
     # With this, torch.cuda.is_available() asks NVML and leaves the driver alone, so that forks work.
     if card is None:
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    device.setup(card, quiet=True)
+    device.setup(card, quiet=True, ranks=ranks if ranks > 1 else None)
     # A parent may have left the virtual runtime in this process, where it would pass for a driver.
     stand_in = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "wif_card")
     if card is None and (device.is_virtual() or stand_in):
@@ -121,10 +124,21 @@ def _describe(card: Card | None) -> Iterator[Machine]:
     yield Machine.here()
 
 
-def _from_warm_parent(jobs: list[Job], card: Card | None, deadline: float | None) -> Iterator[Result | Ended]:
-    _attach(card)
+def _warm_up() -> None:
     for module in ("torch", "torch._dynamo", "torchvision"):  # the first optimizer imports the second
         importlib.import_module(module)
+
+
+def in_a_fork(function: Callable[[], _T]) -> _T:
+    """For a job that needs several fresh processes. It must not have started CUDA itself."""
+    _warm_up()
+    (value,) = _in_child("fork", lambda: iter([function()]), None)
+    return value
+
+
+def _from_warm_parent(jobs: list[Job], card: Card | None, deadline: float | None) -> Iterator[Result | Ended]:
+    _attach(card)
+    _warm_up()
     list(_in_child("fork", partial(_describe, card), CASE_SECONDS))
     for index, job in enumerate(jobs):
         yield from _run(job, card, "fork", _seconds_for(job, jobs[index:], deadline))
@@ -140,7 +154,7 @@ def _run(job: Job, card: Card | None, method: str, seconds: float | None) -> Ite
 
 
 def _work(job: Job, card: Card | None) -> Iterator[Result]:
-    _attach(card)
+    _attach(job.card or card, job.ranks)
     os.environ.update(job.env)
     before = device.activity()
     for result in job.work():

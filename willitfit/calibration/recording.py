@@ -37,16 +37,27 @@ def record_card(
         print(
             f"{format_bytes(machine.used_bytes)} of it is in use already. A record of an idle card is better."
         )
-    # Before Ampere, bfloat16 is emulated: each of these would take a T4 a minute, on other kernels.
-    slow = [case for case in cases if case.needs_fast_bfloat16 and machine.major < 8]
-    queue = [case.job() for case in cases if case not in slow] + labs
-    record.unfinished = {case.name: "left out: this card has no fast bfloat16" for case in slow}
+    record.unfinished = {
+        case.name: f"left out: {why}" for case in cases if (why := _hindrance(case, machine))
+    }
+    queue = [case.job() for case in cases if case.name not in record.unfinished] + labs
     record.unfinished |= {job.name: "the recording was stopped" for job in queue}
     record.save(path)
     cut_short = _run(queue, card, deadline, record, path)
     # The labs that were quick may have left time enough for a slow one to start again.
     _run(cut_short[: max(0, int(deadline - time.time()) // RETRY_SECONDS)], card, deadline, record, path)
     return record, path
+
+
+def _hindrance(case: Case, machine: Machine) -> str | None:
+    # Before Ampere, bfloat16 is emulated: each of these would take a T4 a minute, on other kernels.
+    if case.needs_fast_bfloat16 and machine.major < 8:
+        return "this card has no fast bfloat16"
+    if case.ranks > 1:
+        return f"it needs {case.ranks} cards"
+    if case.needs:
+        return f"it needs {', '.join(case.needs)}"
+    return "it takes too long" if case.costly else None
 
 
 def _run(queue: list[Job], card: Card | None, deadline: float, record: Record, path: Path) -> list[Job]:

@@ -3,8 +3,8 @@
 import dataclasses
 import hashlib
 import json
-import os
 import platform
+import re
 import typing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from .. import device
 from ..errors import WillItFitError
 from ..units import MiB
+from ..write_whole import write_whole
 
 FORMAT, VERSION = "willitfit-calibration", 1
 MAX_FILE_BYTES = 16 * MiB
@@ -63,6 +64,12 @@ class Machine:
         return self.device.partition(" ")[2]
 
     @property
+    def releases(self) -> tuple[str, str]:
+        """Of torch and cuDNN, such as "2.11" and "9.19". cuDNN's is empty if it is not known."""
+        cudnn = re.fullmatch(r"(\d+)(\d\d)\d\d", self.cudnn)
+        return ".".join(self.torch.split(".")[:2]), f"{cudnn[1]}.{int(cudnn[2])}" if cudnn else ""
+
+    @property
     def checksum(self) -> str:
         """Shows an edit that would pass a virtual card off as a real one. It is no signature."""
         return hashlib.sha256(json.dumps(vars(self), sort_keys=True).encode()).hexdigest()[:16]
@@ -97,11 +104,8 @@ class Record:
     unfinished: dict[str, str] = field(default_factory=dict)  # job: why
 
     def save(self, path: Path) -> None:
-        """Replace the file in one move, so that it is whole whenever we are stopped."""
         head = {"format": FORMAT, "version": VERSION, "machine_checksum": self.machine.checksum}
-        draft = path.with_name(path.name + ".part")
-        draft.write_text(json.dumps(head | dataclasses.asdict(self), indent=1) + "\n", encoding="utf-8")
-        os.replace(draft, path)
+        write_whole(path, json.dumps(head | dataclasses.asdict(self), indent=1) + "\n")
 
 
 def load_record(path: Path) -> Record:

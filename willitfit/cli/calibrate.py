@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from .. import machine
-from ..calibration import recording, replays, tables
+from ..calibration import published, recorded, recording, tables
 from ..calibration.cases import Case, digest_of, load_cases
 from ..calibration.jobs import OUT_OF_TIME, Job
 from ..calibration.records import Result, load_record
+from ..calibration.software import Software
 from ..errors import WillItFitError
 from ..virtual.cards import choose_card
 from . import find_grader
@@ -47,11 +48,12 @@ def run(args: argparse.Namespace) -> int:
         return _compare(args)
     cases, labs = _chosen(args.course, args.only)
     if args.published:
-        comparison = replays.replay_published(cases)
-        print(tables.published(cases, comparison, machine.find_torch().version.partition("+")[0]))
-        for name, problem in comparison.problems.items():
-            print(f"✗ {name}: {problem}")
-        return int(bool(comparison.problems) or any(pair.is_verdict for pair in comparison.misses))
+        replays = published.replay_published(cases, args.course)
+        print(tables.published(replays, Software.here().label))
+        for replay in replays:
+            if replay.failed:
+                print(f"✗ {replay.case.name}: {replay.problem or 'a verdict differs'}")
+        return int(any(replay.failed for replay in replays))
     return _record(args, cases, labs, started)
 
 
@@ -138,15 +140,12 @@ def _compare(args: argparse.Namespace) -> int:
         record.results = [result for result in record.results if result.name in names]
     if not record.results:
         raise WillItFitError(f"{args.compare} holds no results to compare")
-    recorded, torch_version = record.machine, machine.find_torch().version
-    print(tables.printable(f"Recorded on a {recorded.device} with torch {recorded.torch} on {record.date}."))
-    print(
-        tables.printable(f"Replaying on a virtual {recorded.card_name} with torch {torch_version}."),
-        flush=True,
-    )
-    comparison = replays.replay_record(record, [case.job() for case in cases] + labs)
+    source, here = record.machine, Software.here()
+    print(tables.printable(f"Recorded on a {source.device} with torch {source.torch} on {record.date}."))
+    print(tables.printable(f"Replaying on a virtual {source.card_name} with {here.label}."), flush=True)
+    comparison = recorded.replay_record(record, [case.job() for case in cases] + labs)
     if shown := [pair for pair in comparison.pairs if not pair.exact] if args.verbose else comparison.misses:
-        print(f"\n{tables.differences(shown, 'Virtual record' if recorded.virtual else 'Real')}\n")
+        print(f"\n{tables.differences(shown, 'Virtual record' if source.virtual else 'Real')}\n")
     lines = [f"✗ The replay of {name} failed: {problem}" for name, problem in comparison.problems.items()]
     lines += [
         f"Not compared, as this checkout lacks the code that was recorded: {title}"
@@ -156,7 +155,10 @@ def _compare(args: argparse.Namespace) -> int:
     lines.append(comparison.summary())
     if not args.verbose and any(pair.close and not pair.exact for pair in comparison.pairs):
         lines.append("-v also lists the sizes that are close but not exact.")
-    if recorded.virtual:
+    if comparison.misses and not here.is_release(*source.releases):
+        torch, cudnn = source.releases
+        lines.append(f"Workspaces differ between releases: replay with torch {torch} and cuDNN {cudnn}.")
+    if source.virtual:
         lines.append("The record is from a virtual card too, so this says nothing about real ones.")
     print("\n".join(map(tables.printable, lines)))
     return 0 if comparison.agrees else 1
