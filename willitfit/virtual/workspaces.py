@@ -28,7 +28,7 @@ _UNKNOWNS = {
         "GPU while TORCH_CUDNN_V8_API_DISABLED is set."
     ),
     "ffts": f"An FFT ran, and cuFFT's workspace {_TOO_LOW}. It is often as large as the FFT's input.",
-    "batch_norms": "Batch norm was trained in channels-last format, and its small cuDNN workspace is missing.",
+    "batch_norms": "Batch norm was trained in channels-last format, and its small workspace is missing.",
     "ctc_losses": f"A CTC loss ran on cuDNN, whose workspace for it {_TOO_LOW}.",
     "recurrent_layers": (
         "An RNN, LSTM or GRU ran on PyTorch's own kernels. A real GPU runs it on cuDNN's, whose workspace "

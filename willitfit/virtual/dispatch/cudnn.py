@@ -12,9 +12,6 @@ _RECURRENT = [
     f"aten::{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
 ]
 
-# These replace the CUDA kernel, and get their values from a twin as it would have.
-KERNELS: dict[str, Callable[..., Any]] = {}
-
 
 def _flatten_weights(_keys: Any, weights: list[Tensor], *_: Any) -> Tensor:
     """Move an RNN's weights into one buffer, as `flatten_parameters()` does for cuDNN."""
