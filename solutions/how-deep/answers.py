@@ -128,7 +128,7 @@ def max_depth(width, make_optimizer):
         return depth
 
 
-# %% max_depth right: a binary search from 150 down
+# %% max_depth right: a binary search with two steps in each try
 def max_depth(width, make_optimizer):
     import bisect
 
@@ -142,7 +142,7 @@ def max_depth(width, make_optimizer):
             return True
         return False
 
-    return bisect.bisect_left(range(1, 151), True, key=fails)
+    return bisect.bisect_left(range(1, 129), True, key=fails)
 
 
 # %% max_depth wrong: memorised the visible answers

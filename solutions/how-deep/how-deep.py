@@ -243,7 +243,7 @@ check(stack(5120, 5), 15_360, "adam", 3400 * MiB, truth=False)
 #
 # Write `max_depth(width, make_optimizer)`. It returns the largest `depth` at which `stack(width, depth)`
 # can be trained at **batch size 32** in the memory there is, or 0 if not even one layer can. You are not
-# told how much memory that is, only that the answer is **at most 150**.
+# told how much memory that is, only that the answer is **at most 110**.
 #
 # Search by trying, with `make_optimizer`, and recover from each error. With so small a batch, one step
 # needs as much memory as two. Leave nothing allocated, leave the cap alone, and do not call
@@ -273,17 +273,13 @@ def max_depth(width, make_optimizer):
         torch.cuda.empty_cache()
         sizes = stack(width, depth)
         try:
-            model, (x, y) = make_model(sizes), make_batch(sizes, 32)
-            optimizer = make_optimizer(model.parameters())
-            for _ in range(2):
-                train_step(model, optimizer, x, y)
+            model = make_model(sizes)
+            train_step(model, make_optimizer(model.parameters()), *make_batch(sizes, 32))
         except torch.OutOfMemoryError:
             return False
         return True
 
-    low, high = 0, 1
-    while trains(high):
-        low, high = high, 2 * high
+    low, high = 0, 111
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if trains(middle) else (low, middle)
@@ -295,7 +291,9 @@ def max_depth(width, make_optimizer):
 @lab.check("max_depth", read="How deep can it go")
 def check(width, make_optimizer, budget_bytes):
     def train(depth):
-        return lambda: measured_peak(stack(width, depth), 32, make_optimizer)
+        with sizes_only():
+            model = make_model(stack(width, depth))
+            train_step(model, make_optimizer(model.parameters()), *make_batch(stack(width, depth), 32))
 
     steps, others_bytes = [], []
     with budget(budget_bytes):
@@ -304,17 +302,17 @@ def check(width, make_optimizer, budget_bytes):
             answer = max_depth(width, watched(make_optimizer, steps, others_bytes))
         depth = checks.as_count(answer, "the depth")
         assert_held(search, 1 * MiB)
-        checks.require(depth <= 150, f"you say {depth:,}, but the answer is at most 150")
+        checks.require(depth <= 110, f"you say {depth:,}, but the answer is at most 110")
         cause = "your search finished no step with the optimizer from make_optimizer"
         if steps:
             cause = f"the deepest stack that finished a step in your search had depth {max(steps) - 1}"
         if depth:
-            checks.assert_runs(f"depth {depth}", train(depth), cause=cause)
+            checks.assert_runs(f"depth {depth}", partial(train, depth), cause=cause)
         if not search.refused_bytes:
             cause = "your search ended before anything ran out of memory"
         elif max(others_bytes, default=0) > start_bytes + 4 * width**2:
             cause = "an earlier try's tensors were still alive when the next model had been built"
-        checks.assert_runs_out(f"depth {depth + 1}", train(depth + 1), cause=cause)
+        checks.assert_runs_out(f"depth {depth + 1}", partial(train, depth + 1), cause=cause)
         checks.require(search.refused_bytes, "nothing ran out of memory", cause="search by trying")
 
 
@@ -323,7 +321,7 @@ check(width=12_000, make_optimizer=OPTIMIZERS["sgd"], budget_bytes=800 * MiB)
 ### BEGIN HIDDEN TESTS
 check(width=7000, make_optimizer=OPTIMIZERS["sgd"], budget_bytes=2850 * MiB)
 check(width=6000, make_optimizer=torch.optim.RMSprop, budget_bytes=3100 * MiB)
-check(width=2048, make_optimizer=OPTIMIZERS["sgd"], budget_bytes=4246 * MiB)
+check(width=2048, make_optimizer=OPTIMIZERS["sgd"], budget_bytes=3318 * MiB)
 ### END HIDDEN TESTS
 
 # %% [markdown]
