@@ -49,12 +49,12 @@
       element("span", "card-size", { width: width(card.total_bytes) }),
     );
     const words = parts.map(([kind, bytes]) => `${kind} ${size(bytes)}`);
-    stack.setAttribute("aria-label", `${words.join(", ")}; the card has ${size(card.total_bytes)}`);
+    stack.setAttribute("aria-label", `${words.join(", ")}; the GPU has ${size(card.total_bytes)}`);
     form.querySelector(".parts").replaceChildren(
       ...parts.map(([kind], index) =>
         element("li", "", {}, element("span", "key", { background: figures.colors[kind] }), words[index]),
       ),
-      element("li", "", {}, element("span", "key card-size"), `the card ${size(card.total_bytes)}`),
+      element("li", "", {}, element("span", "key card-size"), `the GPU ${size(card.total_bytes)}`),
     );
   }
 
@@ -77,10 +77,10 @@
     const peakBytes = total(split);
     form.dataset.peakBytes = Math.round(peakBytes);
 
-    const detail = `Tensors peak at about ${size(peakBytes)}, and the card has room for ${size(roomBytes)}.`;
+    const detail = `Tensors peak at about ${size(peakBytes)}, and the GPU has ${size(roomBytes)} for them.`;
     if (peakBytes <= safeBytes) say("fits", "It fits.", detail);
     else if (peakBytes <= packedBytes) say("packed", "It should fit.", `${detail} Use expandable segments to be sure.`);
-    else if (peakBytes <= roomBytes) say("tight", "Too close to call.", `${detail} Measure it.`);
+    else if (peakBytes <= roomBytes) say("tight", "Too close to tell.", `${detail} Measure it.`);
     else say("no", "It does not fit.", detail);
     draw(split, card);
 
