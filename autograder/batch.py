@@ -1,5 +1,6 @@
 """Bring every student's record up to date, on every core, skipping what an earlier run finished."""
 
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -37,6 +38,7 @@ def lab_digest(master: Master) -> str:
     return digest(json.dumps(master.notebook["cells"]))
 
 
+@functools.cache
 def grader_digest() -> str:
     """A mended check, a mended virtual GPU or another torch changes verdicts just as a mended test does."""
     total = hashlib.sha256(f"{sys.version_info[:2]} {importlib.metadata.version('torch')}".encode())

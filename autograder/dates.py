@@ -31,6 +31,8 @@ def parse_time(text: str, what: str, *, as_deadline: bool = False) -> datetime:
         raise WillItFitError(f"{what} {text!r} is no date: {error}") from None
     if early.date() != late.date() or str(early.year) not in words:
         raise WillItFitError(f"{what} {text!r} could be misread: write it year first, as 2026-01-31 23:59")
+    if not 1970 <= early.year < 2200:
+        raise WillItFitError(f"{what} {text!r} is no date: the year is out of range")
     if early.hour != late.hour:
         return late
     return early.replace(second=late.second) if as_deadline else early

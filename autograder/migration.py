@@ -27,7 +27,7 @@ def add_answers(record: Record, master: Master, out: Path) -> None:
         return  # the written answers stay pending, and the next run on this upload fills them in
     written = {grading_of(cell)["grade_id"] for cell in master.written}
     for cell in cells:
-        name, is_code = grading_of(cell).get("grade_id"), cell["cell_type"] == "code"
+        name, is_code = grading_of(cell).get("grade_id", ""), cell["cell_type"] == "code"
         if name in record.verdicts:
             record.answers[name] = source_of(cell)
         elif name in written and not source_of(cell).startswith(_LOOK_BELOW):

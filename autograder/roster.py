@@ -131,7 +131,8 @@ class Roster:
             found += [student for student in holders if "folder" in (student.who.lms, who.lms)]
             if who.lms != "folder":
                 found += [s for s in damaged if s.id.rpartition("_")[2] in who.lms_ids]
-            if student := next((one for one in found if one and not one.upload), None):
+            if free := [one for one in found if one and not one.upload]:
+                student = free[0]
                 student.remember(student.names)
                 if who.lms != "folder" or student.who.lms == "folder":
                     student.who = who

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from willitfit.errors import WillItFitError
 
@@ -73,7 +74,7 @@ def remembered(out: Path, lab: str, options: Options) -> Settings:
     if not path.exists():
         return Settings(lab)
     try:
-        saved = read_state(path) or {}
+        saved: Any = read_state(path)
         settings = Settings(**saved | {"lateness": Policy(**saved["lateness"])})
     except (KeyError, TypeError):
         if options.due:

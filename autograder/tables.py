@@ -43,12 +43,13 @@ class Table:
         self.text, self.encoding = decoded(self.data)
         declared = re.match(r'"?sep=(.)"?[\r\n]', self.text)  # Excel's way to name the separator
         # csv.Sniffer fails on a title above the header, and on rows of different lengths.
-        sample = self.text[:_SAMPLE_CHARACTERS]
+        sample = self.text[:_SAMPLE_CHARACTERS].replace("\0", "")
         if header:
             sample = next((line for line in sample.splitlines() if re.search(header, line, re.I)), sample)
         dialect = clevercsv.Detector().detect(sample, delimiters=list(",;\t|"))
         self.separator = declared[1] if declared else (dialect and dialect.delimiter) or ","
-        self.rows = [row for row in self._rows() if any(row.cells)][bool(declared) :]
+        rows = [row for row in self._rows() if any(row.cells) and not row[0].startswith("```")]
+        self.rows = rows[bool(declared) :]
 
     def _rows(self) -> Iterator[Row]:
         stream = io.StringIO(self.text, newline="")
@@ -56,7 +57,7 @@ class Table:
         line, start = 1, 0
         try:
             for cells in reader:
-                yield Row(line, [cell.strip() for cell in cells], start)
+                yield Row(line, [cell.replace("\0", "").strip() for cell in cells], start)
                 line, start = reader.line_num + 1, stream.tell()
         except csv.Error as error:
             raise WillItFitError(

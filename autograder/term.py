@@ -14,7 +14,7 @@ from .results.scores import GRADED, NEEDS_REVIEW
 from .sheets.deliver import MAY_BE_UNMATCHED_NOTE
 from .sheets.matching import JOINED_ON, comparable_name, exact_id
 from .tables import Table, one_line, plain_csv
-from .text import counted, some
+from .text import counted, number, some
 
 PENDING, EXCUSED, MISSING, OPEN = "pending", "excused", "not submitted", "open"
 _TOTALS = ["total", "max_total", "percent", "notes"]
@@ -53,11 +53,11 @@ def _result(row: dict[str, str], place: str) -> float | str:
 
 
 def _number(text: str, place: str) -> float:
-    if not re.fullmatch(r"-?\d+([.,]\d+)?", text):
+    if (value := number(text)) is None:
         raise WillItFitError(
             f"{place}: {text!r} is not a number: run `willitfit grade` again to rewrite the file"
         )
-    return float(text.replace(",", "."))
+    return value
 
 
 def _keys(label: str, listing: Listing, record: Record | None, lms: str) -> set[Key]:

@@ -1,6 +1,7 @@
 """Text from outside: how its bytes are read, and how it is compared."""
 
 import json
+import re
 import unicodedata
 
 
@@ -16,6 +17,12 @@ def decoded(data: bytes) -> tuple[str, str]:
 def plain(text: str) -> str:
     """Text as it is compared: without case, stray spaces, or a choice of Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).replace("’", "'").casefold().split())
+
+
+def number(text: str) -> float | None:
+    """A number with either decimal mark, as a spreadsheet or a person writes it, or None."""
+    digits = plain(text).replace(",", ".")
+    return float(digits) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d\d?)?", digits) else None
 
 
 def counted(count: int, noun: str) -> str:

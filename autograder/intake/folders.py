@@ -71,7 +71,8 @@ class Folders:
         for file in filter(files.is_work, found):
             tops.setdefault(file.parts[0], []).append(file)
         count = sum(not members[0].refusal for members in tops.values())
-        result, homes, changed = [], {}, False
+        homes: dict[str, str] = {}
+        result, changed = [], False
         for top, members in tops.items():
             inside = _without_top(members)
             if top.lower().endswith(".zip") and not inside and count <= _MOST_ZIPS_OPENED:

@@ -55,7 +55,8 @@ def write_autograded(out: Path, lab: str, handout: dict[str, Any], record: Recor
     if record.notes:
         extra.append(("code", "\n".join(f"# {' '.join(note.split())}" for note in record.notes)))
     if record.own_cells:
-        extra += [("markdown", "The student's own cells:"), *map(tuple, record.own_cells)]
+        extra.append(("markdown", "The student's own cells:"))
+        extra += [(kind, text) for kind, text in record.own_cells]
     for name, verdict in record.verdicts.items():
         if verdict.ran:
             extra += [("markdown", f"All of the student's code that ran for {name}:"), ("code", verdict.ran)]

@@ -11,7 +11,7 @@ from willitfit.errors import WillItFitError
 
 from ..dates import parse_time
 from ..tables import Table
-from ..text import counted, plain
+from ..text import counted, number, plain
 
 
 def _deadline(text: str, what: str) -> datetime:
@@ -25,7 +25,7 @@ def read_extensions(path: Path) -> dict[str, dict[str, str]]:
         student = row.pop("student")
         for column in row.keys() - {"days"}:
             parse_time(row[column], f"{place}:")
-        if not re.fullmatch(r"\d{1,3}([.,]\d\d?)?", row.get("days", "0")):
+        if (days := number(row.get("days", "0"))) is None or not 0 <= days < 1000:
             raise WillItFitError(f"{place}: {row['days']!r} is not a number of days")
         if not row or {"due", "days"} <= row.keys() or extensions.setdefault(plain(student), row) != row:
             raise WillItFitError(f"{place}: give {student} one row, with either `due` or `days`")
@@ -107,7 +107,7 @@ class Policy:
         if "due" in extension:  # the common deadline may have moved past a remembered one
             due = max(due, self._local(_deadline(extension["due"], "extension")), key=_utc)
         if "days" in extension:
-            due += timedelta(days=float(extension["days"].replace(",", ".")))
+            due += timedelta(days=number(extension["days"]) or 0)
         if "submitted" in extension:
             time = parse_time(extension["submitted"], "submission time")
         if time and not self._comparable(time):

@@ -12,7 +12,7 @@ from willitfit.write_whole import write_whole
 
 from ..outputs import keep
 from ..tables import Table, csv_text, guarded, one_line
-from ..text import plain
+from ..text import number, plain
 from .marks import Entries, Entry, as_comment, last_listed
 
 NAME = "written.csv"
@@ -50,11 +50,10 @@ class Answer:
 
 
 def _score(text: str, most: float, last: float | None, place: str) -> float:
-    if not re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)", text):
+    if (score := number(text)) is None:
         raise WillItFitError(
             f"{place}: the score {text!r} is not a number. If Excel made it a date, type it again"
         )
-    score = float(text.replace(",", "."))
     if last is not None and math.isclose(score, last, abs_tol=1e-6):
         return last  # it may have come from the formgrader, which has no limit
     if not 0 <= score <= most:

@@ -1,6 +1,7 @@
 """Which of a sheet's columns hold grades, and which of those is this lab's."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 from ..text import plain
@@ -23,7 +24,10 @@ def key(header: str) -> str:
 
 
 def grade_column(header: str) -> re.Match[str] | None:
-    matches = (re.fullmatch(pattern, " ".join(header.split()), re.I) for pattern in _GRADE_COLUMNS)
+    matches = (
+        re.fullmatch(pattern, " ".join(unicodedata.normalize("NFKC", header).split()), re.I)
+        for pattern in _GRADE_COLUMNS
+    )
     return next(filter(None, matches), None)
 
 

@@ -11,7 +11,7 @@ from ..records import Records, write_state
 from ..results.scores import NEEDS_REVIEW, NOT_SUBMITTED, Review, Standing
 from ..results.summary import Summary
 from ..tables import plain_csv
-from ..text import counted, some
+from ..text import counted, number, some
 from .layout import Sheet
 from .matching import BY_NAME, Matching
 from .rewrite import replaced
@@ -57,7 +57,7 @@ def _fill(sheet: Sheet, matching: Matching, summary: Summary, outputs: Outputs) 
             kept.append(f"{standing.student} ({cell})")
             continue
         filled.append(Filled(standing, person.row, value := sheet.number(standing.score * scale)))
-        changed += bool(_GRADE.fullmatch(cell)) and _differ(cell, value)
+        changed += bool(_GRADE.fullmatch(cell)) and number(cell) != number(value)
         over += standing.score > summary.max_score
     summary.sheet = filled_path(outputs.out, sheet.path)
     outputs.write(summary.sheet, replaced(sheet.table, sheet.column, [(f.row, f.value) for f in filled]))
@@ -77,13 +77,6 @@ def _fill(sheet: Sheet, matching: Matching, summary: Summary, outputs: Outputs) 
     if sheet.points and over:
         summary.warnings.append(f"Above the maximum, which Moodle skips on import: {counted(over, 'score')}.")
     return filled
-
-
-def _differ(one: str, other: str) -> bool:
-    def digits(number: str) -> str:
-        return re.sub(r"\.0*$|(?<=\.\d)0+$", "", number.replace(",", "."))
-
-    return digits(one) != digits(other)
 
 
 def _list_unmatched(matching: Matching, summary: Summary, outputs: Outputs) -> None:

@@ -11,7 +11,7 @@ from willitfit.errors import WillItFitError
 from ..dates import parse_time
 from ..records import Listing
 from ..tables import Row, Table
-from ..text import plain
+from ..text import number, plain
 from . import columns
 from .columns import grade_column, key
 
@@ -178,9 +178,8 @@ class Sheet:
             text = next(filter(None, (person.row[self.maximum_column] for person in self.people)), "")
         if not text:
             return None
-        if not re.fullmatch(r"\d+([.,](\d\d?|\d{4,}))?", text) or not (
-            points := float(text.replace(",", "."))
-        ):
+        points = number(text)
+        if not points or points < 0 or re.fullmatch(r"\d+[.,]\d{3}", text):  # 1.000 may be a thousand
             raise WillItFitError(
                 f"{self.path}: {self.title!r} is out of {text!r} points: give --sheet-points"
             )

@@ -96,7 +96,7 @@ def test_regrading_keeps_manual_marks(grade, write, done, course, tmp_path, exam
 
 
 def test_a_notebook_from_the_instructor_stands_in_until_the_upload_changes(
-    grade, write, done, tmp_path, capsys
+    quick_grade, write, done, tmp_path, capsys
 ):
     upload, sheet = "Lab_ada_attempt_2026-03-02-08-00-00_x.ipynb", tmp_path / "s.csv"
     sheet.write_text(
@@ -105,41 +105,43 @@ def test_a_notebook_from_the_instructor_stands_in_until_the_upload_changes(
     folder, new = write({upload: b""}), tmp_path / "new.ipynb"
     new.write_bytes(done().data)
     flags = ["--sheet", sheet, "--due", "2026-03-01", "--late-penalty", "1"]
-    assert grade(folder, *flags)["ada"]["status"] == "needs_review"
+    assert quick_grade(folder, *flags)["ada"]["status"] == "needs_review"
     assert (tmp_path / "out/.gitignore").read_text() == "*\n"
 
-    assert grade(new, "--student", "Ada Won") is None and "not in grades.csv" in capsys.readouterr().err
-    assert outcome(grade(new, "--student", "ada")) == {"ada": ("graded", "6")}
+    assert quick_grade(new, "--student", "Ada Won") is None and "not in grades.csv" in capsys.readouterr().err
+    assert outcome(quick_grade(new, "--student", "ada")) == {"ada": ("graded", "6")}
     assert "s-filled.csv was NOT brought up to date" in capsys.readouterr().out
-    grade(new, "--student", "One, Ada", *flags)
-    grade(new, "--student", "bo", *flags)
+    quick_grade(new, "--student", "One, Ada", *flags)
+    quick_grade(new, "--student", "bo", *flags)
     new.unlink()
     for _ in range(2):
-        assert outcome(grade(folder, *flags)) == {"ada": ("graded", "6"), "bo": ("graded", "7")}
+        assert outcome(quick_grade(folder, *flags)) == {"ada": ("graded", "6"), "bo": ("graded", "7")}
 
-    row = grade(write({upload: done(size=WRONG).data}), *flags)["ada"]
+    row = quick_grade(write({upload: done(size=WRONG).data}), *flags)["ada"]
     assert row["score"] == "5" and "the upload counts again" in row["notes"]
 
 
-def test_lateness_is_applied_and_remembered(grade, write, done, tmp_path, capsys):
+def test_lateness_is_applied_and_remembered(quick_grade, write, done, tmp_path, capsys):
     names = [f"Lab_{student}_attempt_2026-03-03-08-00-00_x.ipynb" for student in ("ada", "bo")]
     folder = write(dict.fromkeys(names, done().data) | {"e.csv": "student,days\nbo,1\nboo,1\n"})
-    rows = grade(folder, "--due", "2026-03-01", "--late-penalty", "10%", "--extensions", folder / "e.csv")
-    assert outcome(rows) == outcome(grade(folder)) == {"ada": ("graded", "5"), "bo": ("graded", "6")}
+    rows = quick_grade(
+        folder, "--due", "2026-03-01", "--late-penalty", "10%", "--extensions", folder / "e.csv"
+    )
+    assert outcome(rows) == outcome(quick_grade(folder)) == {"ada": ("graded", "5"), "bo": ("graded", "6")}
     assert "match NO upload: boo" in capsys.readouterr().out
     with Gradebook(f"sqlite:///{tmp_path}/out/gradebook.db", "willitfit") as book:
         assert book.find_submission("tiny", "ada").late_submission_penalty == 2
-    assert grade(folder, "--due", "none")["ada"]["score"] == "7"
+    assert quick_grade(folder, "--due", "none")["ada"]["score"] == "7"
 
 
-def test_brightspace_is_joined_by_hand(grade, write, done, tmp_path):
+def test_brightspace_is_joined_by_hand(quick_grade, write, done, tmp_path):
     sheet = "Username,Lab Points Grade\n#aone,\n"
     folder = write({"1-9 - Ada One - Mar 1, 2026 926 PM/x.ipynb": done().data, "s.csv": sheet})
-    grade(folder, "--sheet", folder / "s.csv")
+    quick_grade(folder, "--sheet", folder / "s.csv")
     assert (tmp_path / "out/s-filled.csv").read_text() == sheet
     matches = tmp_path / "out/unmatched.csv"
     matches.write_text(matches.read_text().replace(",,", ",aone,"))
-    grade(folder, "--sheet", folder / "s.csv")
+    quick_grade(folder, "--sheet", folder / "s.csv")
     assert (tmp_path / "out/s-filled.csv").read_text().endswith("#aone,7\n")
 
 
@@ -199,8 +201,8 @@ def test_a_lab_that_fails_here_grades_nobody(grade, write, done, course, tmp_pat
         ("a.zip", "damaged zip"),
     ],
 )
-def test_bad_input_gets_one_line(grade, write, capsys, name, cause):
-    assert grade(write({"a.txt": "hello", "a.ipynb": "{", "a.zip": "PK"}) / name) is None
+def test_bad_input_gets_one_line(quick_grade, write, capsys, name, cause):
+    assert quick_grade(write({"a.txt": "hello", "a.ipynb": "{", "a.zip": "PK"}) / name) is None
     error = capsys.readouterr().err
     assert cause in error and error.count("\n") == 1
 

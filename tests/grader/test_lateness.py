@@ -43,6 +43,7 @@ def test_late_by_an_unknown_time_is_not_decided():
     ("policy", "cause"),
     [
         (Policy("01/02/2026"), "year first"),
+        (Policy("9999-12-31"), "year is out of range"),
         (Policy("March 7"), "year first"),
         (Policy("2026-03"), "year first"),
         (Policy("2026-03-07 23:59 CST"), "write its offset"),
@@ -73,14 +74,16 @@ def test_extensions_are_read_as_a_spreadsheet_saves_them(tmp_path):
         read_extensions(path)
 
 
-def test_an_extension_granted_in_moodle_is_not_penalised_unseen(grade, write, done):
+def test_an_extension_granted_in_moodle_is_not_penalised_unseen(quick_grade, write, done):
     status = "Submitted for grading - Extension granted until: Thursday, 5 March 2026, 11:59 PM"
-    sheet = "Identifier,Full name,Status,Grade,Maximum grade,Last modified (submission)\n"
+    sheet = "Identifier,Full name,Status,Grade,Maximum quick_grade,Last modified (submission)\n"
     sheet += f'Participant 7,Ada,"{status}",,10,"Tuesday, 3 March 2026, 9:00 AM"\n'
     upload = {"Ada_7_assignsubmission_file/x.ipynb": done().data}
     folder = write(upload | {"s.csv": sheet, "e.csv": "student,due\nAda,2026-03-05\n"})
     flags = ["--sheet", folder / "s.csv", "--late-penalty", "1", "--due"]
-    assert grade(folder, *flags, "2026-03-03")["Ada_7"]["score"] == "7"
-    row = grade(folder, *flags, "2026-03-01")["Ada_7"]
+    assert quick_grade(folder, *flags, "2026-03-03")["Ada_7"]["score"] == "7"
+    row = quick_grade(folder, *flags, "2026-03-01")["Ada_7"]
     assert row["status"] == "needs_review" and "until Thursday, 5 March 2026, 11:59 PM" in row["notes"]
-    assert grade(folder, *flags, "2026-03-01", "--extensions", folder / "e.csv")["Ada_7"]["score"] == "7"
+    assert (
+        quick_grade(folder, *flags, "2026-03-01", "--extensions", folder / "e.csv")["Ada_7"]["score"] == "7"
+    )

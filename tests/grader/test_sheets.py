@@ -104,6 +104,11 @@ def test_a_doubtful_sheet_is_refused(tmp_path, text, cause):
         sheet_of(tmp_path, text)
 
 
+def test_what_other_keyboards_and_programs_leave_in_a_sheet(tmp_path):
+    sheet = sheet_of(tmp_path, "```csv\nStudent,ID,tiny （7）\nPoints Possible,,1.0E+01\nAda,1\0,\n```\n")
+    assert (sheet.column, sheet.points, [person.label for person in sheet.people]) == (2, 10, ["Ada_1"])
+
+
 def test_a_column_is_chosen_by_its_title(tmp_path):
     assert sheet_of(tmp_path, "Student,ID,Lab 1 (1),Lab 12 (2)\nAda,1,,\n", column="lab 1").column == 2
 

@@ -1,14 +1,13 @@
 """`willitfit grade`: from a folder or an LMS download to grades, feedback and the filled-in sheet."""
 
 import argparse
-import io
 import sys
 from pathlib import Path
 from typing import Any
 
 from ..errors import WillItFitError
 from ..units import parse_bytes
-from .options import add_course, instructor_extra
+from .options import add_course, instructor_extra, show
 
 _LISTED = 40  # a larger class is only counted here; grades.csv has every row
 
@@ -96,17 +95,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
 def _print(summary: Any, out: Path) -> None:
     def line(*cells: str) -> None:
-        text = f"{cells[0]:<{width}}  {cells[1]:<13}  {cells[2]:>10}  {cells[3]}"
-        print(_printable(text).rstrip())
+        show(f"{cells[0]:<{width}}  {cells[1]:<13}  {cells[2]:>10}  {cells[3]}")
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a name may not exist in the terminal's encoding
     everyone = summary.standings
     listed = everyone if len(everyone) <= _LISTED else [s for s in everyone if s.status == "needs_review"]
     width = max([7, *(min(40, len(standing.student)) for standing in listed)])
@@ -117,14 +109,13 @@ def _print(summary: Any, out: Path) -> None:
             line(standing.student, standing.status, "", "".join(standing.notes[:1])[:300])
         else:
             score = f"{standing.score:g} / {summary.max_score - standing.pending:g}"
-            pending = f"; {standing.pending:g} more points to mark by hand" if standing.pending else ""
+            pending = f"; {standing.pending:g} more to mark by hand" if standing.pending else ""
             line(standing.student, standing.status, score, standing.device + pending)
     counts = [
         sum(s.status == status for s in everyone) for status in ("graded", "needs_review", "not_submitted")
     ]
     print("\n{} graded, {} to review, {} not submitted.".format(*counts))
-    for warning in summary.warnings:
-        print(_printable(warning))
+    show(*summary.warnings)
     print(f"Grades: {out / 'grades.csv'}\nReport: {out / 'report.html'}")
     if summary.sheet:
         print(f"Sheet:  {summary.sheet}")

@@ -1,6 +1,8 @@
 """Arguments and imports that the instructor's commands share."""
 
 import argparse
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,14 @@ def add_course(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--course", type=Path, default=Path("."), metavar="DIR", help="the course checkout (default: here)"
     )
+
+
+def show(*lines: str) -> None:
+    """Print students' text, which may have control codes or letters that the terminal lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    for line in lines:
+        print("".join(letter if letter.isprintable() else " " for letter in line).rstrip())
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ..errors import WillItFitError
-from .options import instructor_extra
+from .options import instructor_extra, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,5 +39,5 @@ def run(args: argparse.Namespace) -> int:
     result = term(args.folders, _weights(args.weights), args.drop_lowest)
     write_term(result, args.out)
     size = f"{counted(len(result.rows), 'student')} and {counted(len(result.max_scores), 'lab')}"
-    print(*result.warnings, f"Term: {args.out}, with {size}.", sep="\n")
+    show(*result.warnings, f"Term: {args.out}, with {size}.")
     return 0
