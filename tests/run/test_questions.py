@@ -1,5 +1,6 @@
 """The questions that take several runs. Each answer is held to plain runs of the script."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -157,6 +158,36 @@ def test_a_smallest_set_fits_and_none_of_its_changes_does_alone(run, tmp_path):
         by_hand["peak_allocated_bytes"], rel=0.005
     )
     assert "use_reentrant=False" in (tmp_path / "r.html").read_text()
+
+
+def test_when_no_set_is_enough_the_nearest_is_shown(run):
+    report = two_steps(run, 16384, [], "--what-if", "--budget", "1GiB").report
+    nearest = report["savings"][-1]
+    assert report["smallest_set"] is None and report["exit_status"] == 1
+    assert nearest["peak_allocated_bytes"] < min(
+        each["peak_allocated_bytes"] for each in report["savings"][:-1]
+    )
+
+
+@pytest.mark.slow
+def test_a_set_of_three(run):
+    wanted = ["fused optimizer", "checkpointing", "autocast"]
+    peaks_bytes = [
+        two_steps(run, 4096, [*names]).report["peak_allocated_bytes"]
+        for size in (3, 2)
+        for names in itertools.combinations(wanted, size)
+    ]
+    budget_bytes = (peaks_bytes[0] + min(peaks_bytes[1:])) // 2
+    report = two_steps(run, 4096, [], "--what-if", "--budget", str(budget_bytes)).report
+    assert two_steps(run, 4096, report["smallest_set"]).report["peak_allocated_bytes"] <= budget_bytes
+    assert len(report["smallest_set"]) == 3
+
+
+def test_inference_that_saves_graphs_is_given_no_grad(run):
+    source = MODEL.format(batch=8192, changes=[]).partition("optimizer =")[0]
+    report = run(source + "model(torch.ones(8192, 2048, device='cuda'))", "--sizes-only", "--what-if").report
+    savings = {each["change"]: each for each in report["savings"]}
+    assert report["savings"][0]["change"] == "no_grad" and not savings["checkpointing"]["applies"]
 
 
 def test_a_change_that_was_made_already_does_not_apply(run):

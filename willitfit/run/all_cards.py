@@ -39,9 +39,10 @@ def on_all_cards(job: Job, trials: Trials) -> Report:
 
 
 def _row(name: str, run: Report) -> CardRun:
-    card, is_whole = CARDS[name], run.outcome == "completed"
-    peaks_bytes = (run.peak_allocated_bytes, run.peak_reserved_bytes) if is_whole else (None, None)
-    return CardRun(name, card.name, card.total_bytes, run.fits, *peaks_bytes, run.verdict)
+    row = CardRun(name, CARDS[name].name, CARDS[name].total_bytes, run.fits, None, None, run.verdict)
+    if run.outcome == "completed":
+        row.peak_allocated_bytes, row.peak_reserved_bytes = run.peak_allocated_bytes, run.peak_reserved_bytes
+    return row
 
 
 def _refused_rows() -> list[CardRun]:

@@ -170,7 +170,7 @@ class ExpandableSegments(Change):
             return
         wanted = settings.replace("expandable_segments:False", "expandable_segments:True")
         torch_private.set_allocator_settings(wanted)
-        self.code = f'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{wanted}"  # before the first use of CUDA'
+        self.code = f'# before the first use of CUDA\nos.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{wanted}"'
 
 
 CHANGES: dict[str, type[Change]] = {
@@ -221,7 +221,7 @@ def make_changes(names: Sequence[str], details: Details) -> Iterator[None]:
         finally:
             open_calls.pop()
 
-    nn.Module.__call__ = call_module  # type: ignore[assignment]
+    nn.Module.__call__ = call_module  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(lambda optimizer, *_: tell("before_step", optimizer))
     register_optimizer_step_post_hook(lambda optimizer, *_: tell("after_step", optimizer))
     stop_listening = torch_private.around_each_backward(backward)

@@ -85,10 +85,13 @@ class HostWeights:
         _last(converted).fill_(_MARK)
         return converted
 
-    def _before_module(self, module: nn.Module, _args: Any) -> None:
+    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():
             return
-        for parameter in module.parameters(recurse=False):
+        # A module may use its children's weights without calling them, as attention does.
+        is_on_host = any(isinstance(each, torch.Tensor) and each.is_cpu for each in args[:1])
+        first = next(module.parameters(), None) if is_on_host else None
+        for parameter in module.parameters(recurse=first is not None and first.is_cpu):
             if fills := self._owed(parameter):
                 del self._fills[parameter.untyped_storage()]
                 fills[0](parameter.data)

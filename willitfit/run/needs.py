@@ -13,12 +13,17 @@ from .trials import Trials
 ROOM = "1TiB"
 FURTHER_STEPS = 5  # without --steps, how far to go past the step that ran out of memory
 ROUNDS, CARDS_A_ROUND = 4, 2
-_LEEWAY = 0.97  # another card's kernels may need a little less
+_LEEWAY = 0.97  # other rounding, or another card's kernels, may take a little less
 _ONE_SIZE = 1.01  # cards that differ by less are not each worth a run
 
 
 def with_room(job: Job) -> Job:
     return dataclasses.replace(job, memory=ROOM, snapshot=None, plot=False)
+
+
+def least_bytes(roomy: Report) -> float:
+    """With less room than this, a script that ran with room cannot fit. Workspaces can shrink."""
+    return _LEEWAY * (roomy.peak_allocated_bytes - roomy.peak_split_bytes.get("workspace", 0))
 
 
 def is_wanted(report: Report) -> bool:
@@ -73,11 +78,10 @@ def add_needed(report: Report, job: Job, trials: Trials, *, asked_steps: int | N
 def add_smallest_cards(report: Report, roomy: Report, job: Job, trials: Trials) -> None:
     if report.fits is not False or not roomy.fits:
         return
-    least_bytes = _LEEWAY * (roomy.peak_allocated_bytes - roomy.peak_split_bytes.get("workspace", 0))
     cards = {
         name: card
         for name, card in usable_cards().items()
-        if card.total_bytes - card.context_bytes >= least_bytes and card != report.details.card
+        if card.total_bytes - card.context_bytes >= least_bytes(roomy) and card != report.details.card
     }
     waiting, found = list(cards), list[str]()
     for _ in range(ROUNDS):

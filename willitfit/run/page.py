@@ -9,6 +9,7 @@ from .holders import named_split
 from .report import Report
 
 SHOWN_LINES = 12
+_STATES = {True: "fits", False: "fails", None: "unknown"}
 
 
 def as_html(report: Report) -> str:
@@ -33,9 +34,7 @@ def as_html(report: Report) -> str:
         report=report,
         sections=sections,
         figure=_figure,
-        state="fails"
-        if report.within_budget is False
-        else {True: "fits", False: "fails"}.get(report.fits, ""),
+        state="fails" if report.within_budget is False else _STATES[report.fits],
         peaks=_peaks(report),
         changes=_changes(report),
         shares=Table(list(shares)),
@@ -57,9 +56,10 @@ def _limit(report: Report) -> tuple[int, str]:
 
 def _peaks(report: Report) -> BarChart:
     split = list(named_split(report).items()) or [("allocated", report.peak_allocated_bytes)]
+    so_far = "" if report.outcome == "completed" else ", as far as it got"
     bars = [
-        Bar("peak allocated", list(split), format_bytes(report.peak_allocated_bytes)),
-        Bar("peak reserved", [("reserved", report.peak_reserved_bytes)]),
+        Bar(f"peak allocated{so_far}", list(split), format_bytes(report.peak_allocated_bytes)),
+        Bar(f"peak reserved{so_far}", [("reserved", report.peak_reserved_bytes)]),
     ]
     if report.needed_bytes and report.needed_bytes != report.peak_reserved_bytes:
         bars.append(Bar("reserved, given room", [("reserved", report.needed_bytes)]))

@@ -1,7 +1,7 @@
 """`--what-if`: runs the unedited script with each change, then looks for a smallest set that fits."""
 
 import dataclasses
-from collections.abc import Callable
+import math
 from itertools import combinations
 
 from ..units import format_bytes
@@ -10,7 +10,7 @@ from .job import Job
 from .report import Report, Saving, listed
 from .trials import Trials
 
-# Those that change least about the training come first, and are preferred among sets of one size.
+# Those that change least about the training come first, and are tried first among sets of one size.
 CHANGES = (
     "expandable segments",
     "no_grad",
@@ -21,33 +21,40 @@ CHANGES = (
 )
 _ALWAYS_LISTED = ("expandable segments", "fused optimizer", "checkpointing", "autocast")
 _NOTICED_SHARE = 0.002
+_LIKELY_PAIRS = 2
+
+Names = tuple[str, ...]
 
 
 def try_changes(job: Job, trials: Trials, budget_bytes: int | None) -> Report:
     report = whole = trials.run("as it is", job, show_output=True)
+    job = dataclasses.replace(job, snapshot=None, plot=False)
     if report.virtual and needs.is_wanted(report):
-        whole = needs.add_needed(report, job, trials, asked_steps=job.steps)
-        needs.add_smallest_cards(report, whole, dataclasses.replace(job, snapshot=None, plot=False), trials)
+        roomy = needs.add_needed(report, job, trials, asked_steps=job.steps)
+        needs.add_smallest_cards(report, roomy, job, trials)
+        whole = report if report.outcome == "completed" else roomy
     if report.outcome == "failed" or not report.used_gpu:
         report.savings = []
         report.answers.append("No change was tried, as there is no run to compare it with.")
         return report
-    whole = report if report.outcome == "completed" else whole
-    job = dataclasses.replace(job, snapshot=None, plot=False)
+    bench = _Bench(job, trials, report, whole, budget_bytes)
     refusals = {name: why for name in CHANGES if (why := _known_not_to_apply(name, whole))}
-    tried = _measure([(name,) for name in CHANGES if name not in refusals], job, trials, whole)
-    savings = {saving.change: saving for saving in tried}
-    for name, why in refusals.items():
-        savings[name] = Saving(name, _whole_peak(whole), report.fits, applies=False, note=why)
-    report.savings = [
-        savings[name] for name in CHANGES if name in _ALWAYS_LISTED or _saves(savings[name], whole)
-    ]
+    singles = bench.measure([(name,) for name in CHANGES if name not in refusals])
+    unmade = [Saving(name, _peak(whole), report.fits, False, note=why) for name, why in refusals.items()]
+    report.savings = [each for each in singles + unmade if each.change in _ALWAYS_LISTED or bench.saves(each)]
     report.savings.sort(key=lambda saving: (not saving.applies, -(saving.saved_bytes or 0)))
     report.advice = advice.beside_measured_changes(report.advice)
-    if not report.meets(budget_bytes):
-        _add_smallest_set(report, [each for each in tried if each.applies], job, trials, whole, budget_bytes)
-    else:
+    if report.meets(budget_bytes):
         report.smallest_set = []
+        return report
+    best = bench.best_set([each for each in singles if each.applies])
+    if best and best not in report.savings:
+        report.savings.append(best)
+    if best and bench.will_do(best):
+        report.smallest_set, peak = best.change.split(" + "), format_bytes(best.peak_allocated_bytes or 0)
+        report.answers.insert(0, f"It fits with {listed(report.smallest_set)}, at a peak of {peak}.")
+    else:
+        report.answers.insert(0, "No set of the changes that were tried is known to be enough.")
     return report
 
 
@@ -63,113 +70,125 @@ def _known_not_to_apply(name: str, whole: Report) -> str:
     return ""
 
 
-def _whole_peak(run: Report) -> int | None:
+def _peak(run: Report) -> int | None:
     return run.peak_allocated_bytes if run.outcome == "completed" else None
 
 
-def _saves(saving: Saving, whole: Report) -> bool:
-    if saving.saved_bytes is None:
-        return saving.applies and bool(saving.fits)
-    return saving.saved_bytes > _NOTICED_SHARE * whole.peak_allocated_bytes
+@dataclasses.dataclass
+class _Bench:
+    """Tries sets of changes. `plain` is the script as it is, and `whole` the same with room if need be."""
 
+    job: Job
+    trials: Trials
+    plain: Report
+    whole: Report
+    budget_bytes: int | None
 
-def _jobs(sets: list[tuple[str, ...]], job: Job) -> dict[str, Job]:
-    return {" + ".join(names): dataclasses.replace(job, changes=names) for names in sets}
+    @property
+    def noticed_bytes(self) -> float:
+        return _NOTICED_SHARE * self.whole.peak_allocated_bytes
 
+    def will_do(self, saving: Saving) -> bool:
+        return bool(saving.fits) and (saving.peak_allocated_bytes or 0) <= (self.budget_bytes or math.inf)
 
-def _measure(sets: list[tuple[str, ...]], job: Job, trials: Trials, whole: Report) -> list[Saving]:
-    """The card itself says whether it fits. If it does not, a card with room gives the peak."""
-    jobs = _jobs(sets, job)
-    runs = trials.run_all(jobs)
-    short = [label for label, run in runs.items() if run.virtual and run.outcome == "out of memory"]
-    roomy = trials.run_all({f"{label}, with room": needs.with_room(jobs[label]) for label in short})
-    return [
-        _saving(label, jobs[label].changes, run.fits, roomy.get(f"{label}, with room", run), whole)
-        for label, run in runs.items()
-    ]
+    def saves(self, saving: Saving) -> bool:
+        if saving.saved_bytes is None:
+            return saving.applies and bool(saving.fits)
+        return saving.saved_bytes > self.noticed_bytes
 
+    def _run(self, sets: list[Names], *, with_room: bool = False) -> dict[Names, Report]:
+        job, suffix = (needs.with_room(self.job), ", with room") if with_room else (self.job, "")
+        jobs = {" + ".join(names) + suffix: dataclasses.replace(job, changes=names) for names in sets}
+        return dict(zip(sets, self.trials.run_all(jobs).values(), strict=True))
 
-def _saving(label: str, names: tuple[str, ...], fits: bool | None, run: Report, whole: Report) -> Saving:
-    details = run.details
-    if run.outcome == "failed":
-        return Saving(label, None, None, applies=False, note=f"The script fails with it. {run.verdict}")
-    if not details.change_code:
-        why = details.change_refusals.get(names[0], "The script never came to where it would be made.")
-        return Saving(label, _whole_peak(whole), fits, applies=False, note=why)
-    code = "\n".join(details.change_code[name] for name in names if name in details.change_code)
-    saving = Saving(label, _whole_peak(run), fits, code=code)
-    if fits is None:
-        saving.note = run.verdict
-    if saving.peak_allocated_bytes is None:
-        return saving
-    saving.peak_reserved_bytes = run.peak_reserved_bytes
-    if whole.outcome == "completed":
-        saving.saved_bytes = whole.peak_allocated_bytes - run.peak_allocated_bytes
-        saving.note = saving.note or _remark(saving.saved_bytes, names, run, whole)
-    return saving
+    def measure(self, sets: list[Names]) -> list[Saving]:
+        """The card itself says whether each fits. Where it does not, a card with room gives the peak."""
+        if self.plain is self.whole:
+            on_card = self._run(sets)
+            short = [
+                names for names, run in on_card.items() if run.virtual and run.outcome == "out of memory"
+            ]
+            roomy = self._run(short, with_room=True)
+        else:
+            roomy = self._run(sets, with_room=True)
+            on_card = self._run([names for names, run in roomy.items() if self._may_fit(run)])
+        savings = []
+        for names in sets:
+            run = on_card.get(names)
+            measured = run if run and (run.outcome == "completed" or names not in roomy) else roomy[names]
+            savings.append(self._saving(names, run.fits if run else False, measured))
+        return savings
 
+    def _may_fit(self, roomy: Report) -> bool:
+        return not roomy.fits or needs.least_bytes(roomy) <= self.plain.room_bytes
 
-def _remark(saved_bytes: int, names: tuple[str, ...], run: Report, whole: Report) -> str:
-    noticed_bytes = _NOTICED_SHARE * whole.peak_allocated_bytes
-    if names == ("expandable segments",):
-        less_bytes = whole.peak_reserved_bytes - run.peak_reserved_bytes
-        if less_bytes > noticed_bytes:
-            return f"It reserves {format_bytes(less_bytes)} less for the same tensors."
-    if saved_bytes < -noticed_bytes:
-        return f"It costs memory here: {format_bytes(-saved_bytes)} more."
-    if saved_bytes <= noticed_bytes:
-        return "By itself it saves nothing at this script's peak."
-    return ""
+    def _first_that_will_do(self, sets: list[Names]) -> Saving | None:
+        savings = (self._saving(names, run.fits, run) for names, run in self._run(sets).items())
+        return next(filter(self.will_do, savings), None)
 
-
-def _add_smallest_set(
-    report: Report, singles: list[Saving], job: Job, trials: Trials, whole: Report, budget_bytes: int | None
-) -> None:
-    def will_do(saving: Saving) -> bool:
-        return bool(saving.fits) and (saving.peak_allocated_bytes or 0) <= (budget_bytes or float("inf"))
-
-    def on_the_card(sets: list[tuple[str, ...]]) -> list[Saving]:
-        jobs = _jobs(sets, job)
-        runs = trials.run_all(jobs)
-        return [_saving(label, jobs[label].changes, run.fits, run, whole) for label, run in runs.items()]
-
-    assert report.savings is not None
-    names = tuple(saving.change for saving in singles)
-    best = next(filter(will_do, singles), None)
-    if best is None and len(names) > 1:
+    def best_set(self, singles: list[Saving]) -> Saving | None:
+        """A smallest set that will do, or else the set that comes nearest."""
+        if (single := next(filter(self.will_do, singles), None)) or len(singles) < 2:
+            return single
+        saved_bytes = {each.change: each.saved_bytes or 0 for each in singles}
+        over_bytes = self.whole.peak_allocated_bytes - min(
+            self.plain.room_bytes, self.budget_bytes or math.inf
+        )
+        # Savings do not simply add up, so this only chooses what to try first.
+        pairs = sorted(
+            combinations(saved_bytes, 2),
+            key=lambda pair: max(0, over_bytes - sum(map(saved_bytes.__getitem__, pair))),
+        )
+        if pair := self._first_that_will_do(list(pairs[:_LIKELY_PAIRS])):
+            return pair
         # A change that costs memory by itself may still save some beside the others.
-        noticed_bytes = _NOTICED_SHARE * whole.peak_allocated_bytes
-        harmless = tuple(each.change for each in singles if (each.saved_bytes or 0) >= -noticed_bytes)
-        widest = _measure(list(dict.fromkeys([harmless, names])), job, trials, whole)
-        best = next(filter(will_do, widest), None)
-        if best:
-            best = _narrowed(best, will_do, on_the_card)
-        if (
-            together := best or min(widest, key=lambda each: each.peak_allocated_bytes or float("inf"))
-        ).applies:
-            report.savings.append(together)
-    if best is None:
-        report.answers.append("No set of the changes that were tried is known to make it fit.")
-        return
-    report.smallest_set = best.change.split(" + ")
-    if best not in report.savings:
-        report.savings.append(best)
-    assert best.peak_allocated_bytes is not None
-    peak = format_bytes(best.peak_allocated_bytes)
-    report.answers.insert(0, f"It fits with {listed(report.smallest_set)}, at a peak of {peak}.")
+        harmless = tuple(
+            name for name, each_bytes in saved_bytes.items() if each_bytes >= -self.noticed_bytes
+        )
+        widest = self.measure(
+            [names for names in dict.fromkeys([harmless, tuple(saved_bytes)]) if len(names) > 1]
+        )
+        if wide := next(filter(self.will_do, widest), None):
+            return self._narrowed(wide)
+        measured = [each for each in widest if each.applies]
+        return min(measured, key=lambda each: each.peak_allocated_bytes or math.inf, default=None)
 
+    def _narrowed(self, wide: Saving) -> Saving:
+        """A smallest subset of changes that will do together, none of which will do by itself."""
+        names = tuple(wide.change.split(" + "))
+        if len(names) < 3:
+            return wide
+        runs = self._run([tuple(other for other in names if other != name) for name in names])
+        without = [self._saving(subset, run.fits, run) for subset, run in runs.items()]
+        needed = {name for name, saving in zip(names, without, strict=True) if not self.will_do(saving)}
+        for size in range(max(2, len(needed)), len(names) - 1):
+            sets = [subset for subset in combinations(names, size) if needed <= set(subset)]
+            if best := self._first_that_will_do(sets):
+                return best
+        return next(filter(self.will_do, reversed(without)), wide)
 
-def _narrowed(
-    wide: Saving, will_do: Callable[[Saving], bool], run: Callable[[list[tuple[str, ...]]], list[Saving]]
-) -> Saving:
-    """A smallest subset of changes that will do together. None of them will do by itself."""
-    names = tuple(wide.change.split(" + "))
-    if len(names) < 3:
-        return wide
-    without = dict(zip(names, run([tuple(n for n in names if n != name) for name in names]), strict=True))
-    needed = {name for name, saving in without.items() if not will_do(saving)}
-    for size in range(max(2, len(needed)), len(names) - 1):
-        sets = [subset for subset in combinations(names, size) if needed <= set(subset)]
-        if best := next(filter(will_do, run(sets)), None):
-            return best
-    return next(filter(will_do, reversed(without.values())), wide)
+    def _saving(self, names: Names, fits: bool | None, run: Report) -> Saving:
+        label, details = " + ".join(names), run.details
+        if run.outcome == "failed":
+            return Saving(label, None, None, applies=False, note=f"The script fails with it. {run.verdict}")
+        if not details.change_code:
+            why = details.change_refusals.get(names[0], "The script never came to where it would be made.")
+            return Saving(label, _peak(self.whole), fits, applies=False, note=why)
+        code = "\n".join(details.change_code[name] for name in names if name in details.change_code)
+        saving = Saving(label, _peak(run), fits, code=code, note=run.verdict if fits is None else "")
+        if run.outcome == "completed":
+            saving.peak_reserved_bytes = run.peak_reserved_bytes
+            if self.whole.outcome == "completed":
+                saving.saved_bytes = self.whole.peak_allocated_bytes - run.peak_allocated_bytes
+                saving.note = saving.note or self._remark(saving.saved_bytes, names, run)
+        return saving
+
+    def _remark(self, saved_bytes: int, names: Names, run: Report) -> str:
+        less_bytes = self.whole.peak_reserved_bytes - run.peak_reserved_bytes
+        if names == ("expandable segments",) and less_bytes > self.noticed_bytes:
+            return f"It reserves {format_bytes(less_bytes)} less for the same tensors."
+        if saved_bytes < -self.noticed_bytes:
+            return f"It costs memory here: {format_bytes(-saved_bytes)} more."
+        if saved_bytes <= self.noticed_bytes:
+            return "By itself it saves nothing at this script's peak."
+        return ""
