@@ -3,9 +3,8 @@
 import json
 
 import torch
-from torch import nn
+from uncapped_cnn import build, peak
 
-torch.backends.cudnn.allow_tf32 = False
 SIZES = [
     (32, 1),
     (32, 256),
@@ -32,36 +31,6 @@ SIZES = [
     (512, 2),
     (512, 256),
 ]
-
-
-def stage(c_in, c_out, kernel, stride):
-    conv = nn.Conv2d(c_in, c_out, kernel, stride, kernel // 2, bias=False)
-    return conv, nn.ReLU(inplace=True)
-
-
-def build():
-    layers = [*stage(3, 32, 7, 2), nn.MaxPool2d(3, 2, 1)]
-    for shape in (32, 64, 5, 1), (64, 128, 3, 2), (128, 256, 1, 1), (256, 256, 3, 2), (256, 512, 1, 1):
-        layers += stage(*shape)
-    layers += (
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(512, 256),
-        nn.ReLU(inplace=True),
-        nn.Linear(256, 100),
-    )
-    return nn.Sequential(*layers).cuda().eval()
-
-
-@torch.inference_mode()
-def peak(net, side, batch):
-    x = torch.randn(batch, 3, side, side, device="cuda")
-    net(x)
-    net(x)
-    torch.cuda.reset_peak_memory_stats()
-    net(x)
-    return torch.cuda.max_memory_allocated()
-
 
 got = {}
 net = build()
