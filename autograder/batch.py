@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
@@ -21,6 +21,7 @@ from . import migration
 from .course import Master, digest
 from .examine import Examiner
 from .extract.answers import Merger, Work
+from .personal import Variant, Variants, is_personal
 from .records import Record, Records
 from .resubmission import decide
 from .roster import Student
@@ -49,14 +50,20 @@ def grader_digest() -> str:
     return total.hexdigest()[:16]
 
 
-def _examine(examiner: Examiner, work: Work) -> Examined:
+def _examine(examiner: Examiner, work: Work, variant: Variant | None) -> Examined:
     try:
-        return examiner.examine(work)
+        verdicts, notes = examiner.examine(work, variant.data if variant else None)
     except (WillItFitError, OSError):
         raise  # the machine's fault, which the next submission would meet too
     except Exception as error:
         verdict = Verdict(False, review=f"the grader could not run this notebook: {error!r:.200}")
         return dict.fromkeys(work.answers, verdict), []
+    for name, verdict in verdicts.items():
+        if variant and variant.doubt and work.answers[name].statements:
+            outcome = verdict.review or f"for that variant the tests {'pass' if verdict.passed else 'fail'}"
+            review, message = f"{variant.doubt}; {outcome}", "A person will check whose variant this is."
+            verdicts[name] = replace(verdict, passed=False, message=message, cause="", review=review)
+    return verdicts, notes
 
 
 class Batch:
@@ -65,6 +72,7 @@ class Batch:
     def __init__(self, master: Master, records: Records, launcher: Launcher, forced: bool) -> None:
         self._master, self._records, self._launcher, self._forced = master, records, launcher, forced
         self._examiner: Examiner | None = None
+        self._variants = Variants(master) if is_personal(master) else None
         self.warnings: dict[str, str] = {}  # by record id
         self.lab_digest, self.grader_digest = lab_digest(master), grader_digest()
         device = [os.getenv("WILLITFIT_GPU"), os.getenv("CUDA_VISIBLE_DEVICES"), sorted(gpu_devices())]
@@ -91,14 +99,16 @@ class Batch:
 
             try:
                 for student in students:
-                    record, work = self._next_record(student, merger)
+                    record, work, variant = self._next_record(student, merger)
                     if not work:
                         self._save(record)
                         bar.update(bool(student.upload))
                         continue
                     self._examiner = self._examiner or Examiner(self._master, self._launcher)
                     record.device = self._examiner.device
-                    running[pool.submit(_examine, self._examiner, work)] = record
+                    if variant:
+                        self._examiner.add_variant(variant.data, variant.solutions)
+                    running[pool.submit(_examine, self._examiner, work, variant)] = record
                     # A real card serves one submission at a time, so that none takes another's memory.
                     collect(2 * jobs if self._launcher.ready() else 0)
                 collect(0)
@@ -107,7 +117,7 @@ class Batch:
                 self._launcher.stop()
                 raise
 
-    def _next_record(self, student: Student, merger: Merger) -> tuple[Record, Work | None]:
+    def _next_record(self, student: Student, merger: Merger) -> tuple[Record, Work | None, Variant | None]:
         """The student's record, and the work that has to be run before it is complete."""
         earlier = self._records.of(student.id)
         if earlier:
@@ -124,14 +134,15 @@ class Batch:
         if decision.warning:
             self.warnings[student.id] = decision.warning
         if not decision.work:
-            return record, None
-        fingerprint = digest(json.dumps([self._conditions, record.work_digest]))
+            return record, None, None
+        variant = self._variants.of_upload(decision.work.sign_in, student.names) if self._variants else None
+        fingerprint = digest(json.dumps([self._conditions, record.work_digest, variant and asdict(variant)]))
         if fingerprint == record.fingerprint and not self._forced:
             record.notes += record.run_notes
-            return record, None
+            return record, None, None
         record.fingerprint = fingerprint
         record.lab_digest, record.grader_digest = self.lab_digest, self.grader_digest
-        return record, decision.work
+        return record, decision.work, variant
 
     def _save(self, record: Record) -> None:
         self._records.save(record)

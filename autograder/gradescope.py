@@ -16,6 +16,7 @@ from willitfit.write_whole import write_whole
 from .course import Master, load_master
 from .grade import grade
 from .intake.uploads import Identity
+from .personal import files_of
 from .records import Record, Records
 from .results.feedback import explanation
 from .results.questions import Book
@@ -56,6 +57,8 @@ def write_zip(master: Master, target: Path, visibility: str) -> None:
     files["requirements.txt"] = _requirements().encode()
     files["settings.json"] = json.dumps(settings).encode()
     files[f"course/solutions/{master.name}/{master.path.name}"] = master.path.read_bytes()
+    for path in files_of(master):
+        files[f"course/{path.relative_to(master.path.parents[2]).as_posix()}"] = path.read_bytes()
     for name, root in (
         ("willitfit", Path(willitfit.__file__).parent),
         ("willitfit_grader", Path(__file__).parent),

@@ -5,6 +5,8 @@ In the text, a cell marker says what the cell is:
     # %% answer="NAME"                        the student's answer to the question NAME
     # %% test="NAME"                          its check; the points are those in `Lab(points=...)`
     # %% [markdown] written="NAME" points=2   an answer that a person marks
+    # %% draw=true                            in a personal lab: the given cell that defines `draw`
+    # %% sign_in=true                         and the one in which the student types their id
 
 Every other code cell is given to the student, locked.
 """
@@ -19,6 +21,7 @@ import nbformat
 from willitfit.errors import WillItFitError
 
 from ..course import SETUP_ID, Cell, digest, source_of
+from ..personal import DRAW_ID, SIGN_IN_ID
 
 # With these, Colab opens the notebook with a GPU runtime selected.
 NOTEBOOK_METADATA = {
@@ -62,6 +65,10 @@ def read_text(path: Path) -> nbformat.NotebookNode:
                 "solution": True,
                 "points": marks["points"],
             }
+        elif "sign_in" in marks:
+            grading = {"grade_id": SIGN_IN_ID}
+        elif "draw" in marks:
+            grading = {"grade_id": DRAW_ID, "locked": True}
         elif cell.cell_type == "code":
             grading = {"grade_id": next(given_ids), "locked": True}
         defaults = {"grade": False, "locked": False, "schema_version": 3, "solution": False, "task": False}
@@ -74,7 +81,7 @@ def read_text(path: Path) -> nbformat.NotebookNode:
 
 def _points(tree: ast.Module, path: Path) -> dict[str, float]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == "Lab":
+        if isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] in ("Lab", "PersonalLab"):
             for keyword in node.keywords:
                 if keyword.arg == "points":
                     try:

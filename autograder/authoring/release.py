@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ from nbgrader.preprocessors import IncludeHeaderFooter, InstantiateTests, SaveCe
 
 from willitfit.errors import WillItFitError
 
+from .. import personal
 from ..course import grading_of, load_master, master_path, source_of
 from . import lab_text, setup_cell
+
+_HINT = re.compile(r"(?is)\s*<details[^>]*>\s*<summary[^>]*>(?:\W|<\w+>)*hint(?:(?!<details).)*?</details>")
 
 
 def handout_of(master: nbformat.NotebookNode) -> nbformat.NotebookNode:
@@ -36,6 +40,16 @@ def self_contained(notebook: dict[str, Any]) -> dict[str, Any]:
     setup["metadata"] |= {"cellView": "form", "jupyter": {"source_hidden": True}}  # Colab; JupyterLab
     grading_of(setup).pop("checksum", None)
     notebook["metadata"] |= copy.deepcopy(lab_text.NOTEBOOK_METADATA)
+    return notebook
+
+
+def without_hints(notebook: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a hand-out without the folded blocks whose summary begins with "Hint"."""
+    notebook = copy.deepcopy(notebook)
+    for cell in [cell for cell in notebook["cells"] if cell["cell_type"] == "markdown"]:
+        cell["source"], removed = _HINT.subn("", source_of(cell))
+        if removed and not cell["source"].strip():
+            notebook["cells"].remove(cell)
     return notebook
 
 
@@ -73,13 +87,18 @@ def generate(course: Path, name: str) -> None:
     load_master(course, name)  # refuses a lab whose answers and tests do not pair up
 
 
-def release(course: Path, name: str, out: Path) -> Path:
-    """Write the lab's self-contained hand-out into `out`."""
+def release(course: Path, name: str, out: Path, *, hints: bool = True) -> Path:
+    """Write the lab's self-contained hand-out into `out`. A personal lab's gets the class's key."""
     target = out / f"{name}.ipynb"
     if target.resolve() in (master_path(course, name).resolve(), handout_path(course, name).resolve()):
         raise WillItFitError(f"--out {out} would overwrite the lab itself: name another folder")
     generate(course, name)
     handout = json.loads(handout_path(course, name).read_text(encoding="utf-8"))
+    if not hints:
+        handout = without_hints(handout)
+    for cell in handout["cells"]:
+        if grading_of(cell).get("grade_id") == personal.SIGN_IN_ID:
+            cell["source"] = personal.with_key(source_of(cell), personal.class_key(course, name, create=True))
     out.mkdir(parents=True, exist_ok=True)
     target.write_text(
         json.dumps(self_contained(handout), indent=1, ensure_ascii=False) + "\n", encoding="utf-8"

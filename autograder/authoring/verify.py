@@ -11,7 +11,7 @@ import random
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from willitfit.checks import Figure, assertions
@@ -123,6 +123,13 @@ class Bench:
     def __exit__(self, *_: object) -> None:
         gc.unfreeze()
         self._kernel.close()
+
+    def use_variant(self, seed: str, solutions: dict[str, str]) -> None:
+        """Go on with another case of a personal lab, which has these reference answers."""
+        self._kernel.lab.use_seed(seed)  # type: ignore[attr-defined]
+        for question in self._master.questions:
+            answer = question.answer | {"source": solutions.get(question.name, source_of(question.answer))}
+            self._questions[question.name], self._clean[question.name] = replace(question, answer=answer), []
 
     def try_answer(self, answer: TrialAnswer) -> Trial:
         question, clean = self._questions[answer.question], self._clean[answer.question]

@@ -60,8 +60,14 @@ class Examiner:
         self.seconds: dict[str, float] = {}  # the time limit of each question
         self._solutions = {q.name: split(source_of(q.answer), 1) for q in master.questions}
         self._clean: dict[str, list[dict[str, Report]]] = {}  # by variant, then by run, then by question
+        self._own_solutions: dict[str, dict[str, list[Statement]]] = {}  # by variant, then by question
         self._lock = threading.Lock()
         self.clean_runs(master.questions[0], {})
+
+    def add_variant(self, variant: dict[str, Any], solutions: dict[str, str]) -> None:
+        """Give a variant solutions of its own, in place of the master's. This parses Python."""
+        parsed = {name: split(source, 1) for name, source in solutions.items()}
+        self._own_solutions[json.dumps(variant, sort_keys=True)] = parsed
 
     def clean_runs(self, question: Question, variant: dict[str, Any], count: int = 1) -> list[Report]:
         """At least `count` runs of the lab's solution, in kernels that have run no student's code."""
@@ -73,14 +79,17 @@ class Examiner:
 
     def _run_solutions(self, variant: dict[str, Any]) -> dict[str, Report]:
         reports = {}
+        solutions = self._solutions | self._own_solutions.get(json.dumps(variant, sort_keys=True), {})
         with Kernels(self.master, self.launcher, variant) as kernels:
             for question in self.master.questions:
                 try:
-                    reports[question.name] = kernels.run(question, self._solutions[question.name])
+                    reports[question.name] = kernels.run(question, solutions[question.name])
                     failure = judge(reports[question.name]).message
                 except Stopped as stop:
                     failure = f"it {stop}"
                 self.device = kernels.device
+                if failure and variant:  # one student's trouble, which need not stop the class
+                    raise RuntimeError(f"this variant's own solution to {question.name} fails: {failure}")
                 if failure:
                     raise WillItFitError(
                         f"nothing was graded, because the lab's own solution to {question.name} fails "

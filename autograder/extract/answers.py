@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from ..authoring.setup_cell import MARKER
 from ..course import SETUP_ID, Cell, Master, Question, grading_of, source_of
 from ..intake.notebooks import StudentCell
+from ..personal import SIGN_IN_ID
 from .dependencies import Statement, needed, split
 from .listing import visible
 from .readings import Reading, with_scratch
@@ -36,6 +37,7 @@ class Work:
     own_cells: list[StudentCell] = field(default_factory=list)  # the cells that the student added
     notes: list[str] = field(default_factory=list)
     belongs: bool = True  # whether this is the lab's notebook at all
+    sign_in: list[str] = field(default_factory=list)  # in a personal lab: the cells that give the id
 
     @property
     def answered(self) -> int:
@@ -90,6 +92,11 @@ class Merger:
                 self._by_grade_id[name], self.handout, cells, places, work.notes
             )
         self._note_locked_cells(cells, code, places, work)
+        work.sign_in = [
+            cell.source
+            for cell in cells
+            if cell.kind == "code" and re.search(r"\b(STUDENT_ID|sign_in)\b", cell.source)
+        ]
         work.belongs = self._belongs(cells, code, len(places))
         return work
 
@@ -256,7 +263,7 @@ class Merger:
                 for n, found in places.items()
                 if found == place and not cells[n - 1].source.startswith(MARKER)
             ]
-            if place in self._answer_places:
+            if place in self._answer_places or place == self._by_grade_id.get(SIGN_IN_ID):
                 continue
             shapes = [statement.shape for statement in statements]
             if place not in places.values():

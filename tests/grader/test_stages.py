@@ -6,7 +6,7 @@ from pathlib import Path
 GRADER = Path(__file__).parents[2] / "autograder"
 # Each line may import itself and the lines above it.
 ORDER = [
-    ["course", "dates", "tables", "text", "verdict", "authoring.setup_cell"],
+    ["course", "dates", "personal", "tables", "text", "verdict", "authoring.setup_cell"],
     ["intake"],
     ["extract"],
     ["examine", "sandbox"],

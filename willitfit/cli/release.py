@@ -13,17 +13,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check", action="store_true", help="write nothing; fail if a committed notebook is out of date"
     )
+    parser.add_argument("--no-hints", action="store_true", help="leave the hints out of the hand-outs")
     add_course(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with instructor_extra():
-        from willitfit_grader import course
+        from willitfit_grader import course, personal
         from willitfit_grader.authoring import release
 
+    secret = args.course / personal.SECRET_FILE
+    had_secret = secret.exists()
     for name in course.chosen_labs(args.course, args.labs):
         if not args.check:
-            print(release.release(args.course, name, args.out))
+            print(release.release(args.course, name, args.out, hints=not args.no_hints))
         elif stale := release.stale_files(args.course, name):
             raise WillItFitError(f"{next(iter(stale))} is out of date: run `willitfit release {name}`")
+    if secret.exists() and not had_secret:
+        print(f"Made {secret}. Keep it, and do not publish it: grading a personal lab needs it.")
     return 0

@@ -1,7 +1,9 @@
 """`willitfit verify`: test a lab's tests against right and wrong answers."""
 
 import argparse
+from typing import Any
 
+from ..errors import WillItFitError
 from .options import add_course
 
 
@@ -10,15 +12,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", metavar="CARD", help="use this virtual GPU, such as t4 or a100")
     parser.add_argument("--question", metavar="NAME", help="try the answers to this question alone")
     parser.add_argument("--shuffle", type=int, metavar="SEED", help="try the answers in a random order")
+    parser.add_argument(
+        "--variants", type=int, default=200, metavar="N", help="of a personal lab, to try (default: 200)"
+    )
     parser.add_argument("-v", "--verbose", action="store_true", help="show each answer, and what it was told")
     add_course(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from willitfit_grader import course
+    from willitfit_grader import course, personal
 
     from ..device import setup
 
+    if args.variants < 0:
+        raise WillItFitError("--variants must be 0 or more")
     masters = [course.load_master(args.course, name) for name in course.chosen_labs(args.course, args.labs)]
     setup(args.gpu)
     from willitfit_grader.authoring import verify
@@ -41,9 +48,29 @@ def run(args: argparse.Namespace) -> int:
                     print(f"          {trial.verdict.review} ({trial.verdict.review_line})")
                 for outcome in trial.outcomes if trial.passed else trial.outcomes[-1:]:
                     print(f"          {outcome.message}" + (f" ({outcome.cause})" if outcome.cause else ""))
+        if personal.is_personal(master) and args.variants:
+            problems += _problems_of_variants(master, args)
         for problem in problems:
             print(f"✗ {master.name}: {problem}")
         counts = f"{right} right answers passed, {wrong} wrong ones lost points, {len(problems)} problems"
         print(f"{'✗' if problems else '✓'} {master.name}: {counts}", flush=True)
         all_problems += len(problems)
     return 1 if all_problems else 0
+
+
+def _problems_of_variants(master: Any, args: argparse.Namespace) -> list[str]:
+    from willitfit_grader.authoring.verify_variants import VariantTrials
+
+    first = (args.shuffle or 0) * args.variants
+    trials, problems = VariantTrials(master, args.variants, first, args.question), []
+    print(f"  {master.name}: trying {args.variants} variants", flush=True)
+    for student, trial in trials:
+        if trial.problem:
+            problems.append(
+                f"id {student}: {trial.answer.question} ({trial.answer.description}) {trial.problem}"
+            )
+    for text, too_seldom in trials.pasting():
+        print(f"  {master.name}: {text}")
+        if too_seldom:
+            problems.append(f"{text}, which is under 95%")
+    return problems

@@ -1,0 +1,55 @@
+"""A lab in which each student has a case of their own, drawn from their id and the class's key."""
+
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .errors import WillItFitError
+from .labs import Lab
+from .student_ids import seed_of
+
+
+class PersonalLab(Lab):
+    """A `Lab` whose checks read `lab.case`, which answers cannot see.
+
+    `draw(rng)` makes a case from a `random.Random`. With `None` it makes the example, which is the case
+    that the lab's public solution solves. `show(case)` presents a case to the student.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        chapter: str,
+        points: Mapping[str, float],
+        draw: Callable[[random.Random | None], Any],
+        show: Callable[[Any], object] = print,
+    ) -> None:
+        super().__init__(name, chapter=chapter, points=points)
+        self._draw, self._show = draw, show
+        self._cases: list[Any] = []  # the current one; a case may be any object
+
+    @property
+    def case(self) -> Any:
+        """What `draw` made for the student who signed in."""
+        if not self._cases:
+            raise WillItFitError("no case has been drawn: run the cell with STUDENT_ID first")
+        return self._cases[0]
+
+    def sign_in(self, student_id: str | int, class_key: str = "") -> None:
+        """Draw this student's case and show it. In grading, the grader says whose case it is."""
+        if self.variant:
+            self.use_seed(self.variant["seed"])
+            return
+        seed = seed_of(self.name, class_key, str(student_id))
+        self.use_seed(seed)
+        if seed:
+            print(f"This case belongs to the id {student_id!r}. In a class, check that it is yours.\n")
+        else:
+            print("STUDENT_ID is empty, so this is the example, which is not graded.\n")
+        self._show(self.case)
+
+    def use_seed(self, seed: str) -> None:
+        """Go on with the case of this seed, or with the example if it is empty."""
+        self._cases[:] = [self._draw(random.Random(seed) if seed else None)]
+        self.outcomes.clear()  # they were earned on another case
