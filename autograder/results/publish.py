@@ -8,6 +8,7 @@ from ..records import Record, Records
 from ..text import counted, some
 from . import gradebook, written
 from .autograded import write_autograded
+from .copies import Copies
 from .feedback import Feedback
 from .lateness import Lateness, Policy
 from .marking import answers_of, write_marking_pages
@@ -35,6 +36,7 @@ def publish(
     summary = Summary([], feedback, warnings=list(given.warnings))
     concerned: dict[str, list[str]] = {}  # the students that each warning is about
     answers: list[written.Answer] = []
+    copies = Copies(master, handout["cells"])
     with gradebook.opened(out, master, handout, policy.judge(None, False, {}).due) as book:
         marks = Marks(out, book.manual_marks(), given.entries)
         for record in records:
@@ -55,8 +57,10 @@ def publish(
                 write_autograded(out, master.name, handout, record)
                 feedback.write_pages(out, record, standing)
                 summary.failures.count(record)
+                copies.add(record)
     written.write(out, answers, given)
     marks.save()  # last: until the two places hold the joined marks, their changes must still count as new
+    summary.copies = copies.ranked()
     summary.marking_pages = write_marking_pages(out, feedback, answers)
 
     if pending := sum(standing.pending > 0 and standing.score is not None for standing in summary.standings):

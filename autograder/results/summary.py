@@ -11,6 +11,7 @@ from willitfit.write_whole import write_whole
 from ..outputs import Outputs
 from ..records import Record
 from ..tables import plain_csv
+from .copies import Copy, rows_of
 from .feedback import Feedback, feedback_path, staff_path
 from .pages import render
 from .scores import Standing
@@ -49,6 +50,7 @@ class Summary:
     failures: Failures = field(default_factory=Failures)
     warnings: list[str] = field(default_factory=list)  # what the instructor should know before uploading
     marking_pages: dict[str, Path] = field(default_factory=dict)  # by question
+    copies: list[Copy] = field(default_factory=list)  # the strongest first
     sheet: Path | None = None
     steps: list[str] = field(default_factory=list)  # where in the LMS each file goes
 
@@ -66,6 +68,7 @@ def write_summary(summary: Summary, outputs: Outputs) -> None:
         for s in standings
     ]
     outputs.write(out / "grades.csv", plain_csv(rows))
+    outputs.write(out / "similar.csv", plain_csv(rows_of(summary.copies)))
     summary.warnings += outputs.warnings
     write_whole(out / "report.html", _report(summary, out))
     outputs.finish()
