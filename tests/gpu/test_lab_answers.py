@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from willitfit_grader import course
+from willitfit_grader import course, personal
 from willitfit_grader.authoring import verify
 
 pytestmark = pytest.mark.gpu
@@ -18,4 +18,5 @@ def test_verify(name):
     trials = list(verify.trials(master))
     assert [(t.answer.question, t.answer.description, t.problem) for t in trials if t.problem] == []
     measured = {t.answer.question for t in trials if t.passed and any(o.figures for o in t.outcomes)}
-    assert len(measured) >= 0.75 * len(master.questions), "three questions in four are decided by memory"
+    share = 0.5 if personal.is_personal(master) else 0.75  # naming the faults needs no measurement of ours
+    assert len(measured) >= share * len(master.questions), "most questions are decided by memory"
