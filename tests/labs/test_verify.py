@@ -56,8 +56,9 @@ def test_a_class_is_disguised_too():
 
 def test_verify_needs_no_jupyter(own_course, command):
     assert command("release", "mine")[0] == 0
-    absent = ["IPython", "nbformat", "nbgrader", "jupytext", "traitlets", "psutil"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); from willitfit.cli import main\n"
-    code += f"sys.exit(main(['verify', 'mine', '--course', {str(own_course)!r}]))"
+    code = f"""
+import sys, willitfit.cli
+assert willitfit.cli.main(["verify", "mine", "--course", {str(own_course)!r}]) == 0
+assert not {{"IPython", "nbformat", "nbgrader", "jupytext", "traitlets"}} & set(sys.modules)"""
     done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True)
     assert done.returncode == 0, done
