@@ -25,7 +25,7 @@ from ..verdict import Verdict
 from . import doubts
 from .judge import for_review, judge
 from .kernels import REFERENCE_SECONDS, Kernels
-from .report import Report
+from .report import Doubt, Report
 
 if TYPE_CHECKING:
     from ..sandbox.launcher import Launcher
@@ -180,16 +180,25 @@ class _Submission:
         self._claimed_a_pass = self._wrong_in_any_kernel = False
         try:
             report = kernels.run(question, statements, seconds, to_define, traces=final)
-            self._claimed_a_pass = report.claims_a_pass
-            self._wrong_in_any_kernel = doubts.is_wrong_in_any_kernel(report, clean[0])
-            if report.claims_a_pass and any(doubts.other_figures(report, clean)):
-                clean = examiner.clean_runs(question, kernels.variant, count=2)
-            verdict = judge(report, clean)
-            if verdict.passed and (doubt := kernels.control(seconds)):
-                verdict = for_review(report, doubt._replace(line=doubts.answer_line(report)))
+            try:
+                verdict = self._judge(question, report, clean, seconds)
+            except (LookupError, TypeError, ValueError, AttributeError):
+                line = next((doubt.line for doubt in report.unusual), doubts.answer_line(report))
+                kernels.close()
+                return for_review(report, Doubt("the kernel's report is not in the grader's form", line))
         except Stopped as stop:
             review = f"the test {stop}" if stop.kind in ("machine", "slow") else ""
             return Verdict(False, f"The code {stop}.", review=review, stopped=stop.kind)
         if verdict.review or report.unusual or report.leaves_the_kernel_unfit:
             kernels.close()
+        return verdict
+
+    def _judge(self, question: Question, report: Report, clean: list[Report], seconds: float) -> Verdict:
+        self._claimed_a_pass = report.claims_a_pass
+        self._wrong_in_any_kernel = doubts.is_wrong_in_any_kernel(report, clean[0])
+        if report.claims_a_pass and any(doubts.other_figures(report, clean)):
+            clean = self.examiner.clean_runs(question, self.kernels.variant, count=2)
+        verdict = judge(report, clean)
+        if verdict.passed and (doubt := self.kernels.control(seconds)):
+            return for_review(report, doubt._replace(line=doubts.answer_line(report)))
         return verdict

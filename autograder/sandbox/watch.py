@@ -5,7 +5,6 @@ An alarm leaves the process before the unusual thing is done, so that thing cann
 
 import ast
 import builtins
-import dataclasses
 import importlib.machinery
 import linecache
 import os
@@ -32,8 +31,8 @@ _AUDITED = {
     "open": "opens the grader's channel or the memory of the process",
     "pickle.find_class": "unpickles a function",
 }
-# These write methods as text, from the names of fields.
-_WRITES_CODE = (dataclasses.__file__, sys.modules["collections"].__file__)
+# These run text of their own making: methods from the names of fields, and types from an operator's schema.
+_WRITES_CODE = ("/dataclasses.py", "/collections/__init__.py", "/torch/fx/operator_schemas.py", __file__)
 _UNPICKLED = (
     "set",
     "frozenset",
@@ -252,7 +251,7 @@ class Watch:
 
     def _runs_new_code(self, code: Any, caller: FrameType) -> bool:
         """Whether a library runs code for the student that is neither watched nor part of a library."""
-        if caller.f_code.co_filename in (*_WRITES_CODE, __file__):
+        if caller.f_code.co_filename.endswith(_WRITES_CODE):
             return False
         filename = getattr(code, "co_filename", "")
         frame: FrameType | None = caller
