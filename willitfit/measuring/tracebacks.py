@@ -43,7 +43,7 @@ def release_exceptions() -> None:
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         if hasattr(sys, name):
             delattr(sys, name)
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
     if shell is not None:
         shell.InteractiveTB.tb = None
         if shell.last_execution_result is not None:
