@@ -100,6 +100,11 @@ def test_a_compiled_step_makes_inductors_own_allocations(on_unused_card):
             y = torch.compile(lambda x: (x + 1) @ x)(x)
         assert willitfit.values_skipped(y) and not willitfit.values_skipped(x)
         assert any("not computed" in str(warning.message) for warning in caught)
+
+        # After a graph break, operators run eagerly while Dynamo still watches for frames.
+        with warnings.catch_warnings(record=True) as caught:
+            y = torch.compile(lambda x: x + 1 if x.isnan().any() else x + 2, backend="eager")(x)
+        assert y[0, 0] == 3 and not caught, caught[0]
         """
     )
 

@@ -102,6 +102,7 @@ def _wrap(name: str, key: str, supply_values: Callable[..., Any]) -> Kernel:
         finally:
             thread.in_operator = place
 
+    torch_private.hide_from_dynamo(wrapper)
     return wrapper
 
 
