@@ -11,6 +11,12 @@ import willitfit
 
 MARKER = "# @title Set-up: run this cell first { display-mode: 'form' }"
 
+# These need a checkout of the course, or the grader.
+_OF_NO_USE_TO_A_STUDENT = (
+    "calibration/",
+    *(f"cli/{name}.py" for name in ("calibrate", "grade", "gradescope", "new", "release", "term", "verify")),
+)
+
 _UNPACK = """{marker}
 # Unpacks the course's small library, willitfit, which travels in the long line below.
 # It installs nothing, and it is safe to run again.
@@ -41,7 +47,8 @@ def _archive() -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:xz") as archive:
         for path in sorted(root.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
+            left_out = path.relative_to(root).as_posix().startswith(_OF_NO_USE_TO_A_STUDENT)
+            if path.is_file() and "__pycache__" not in path.parts and not left_out:
                 entry = tarfile.TarInfo(path.relative_to(root.parent).as_posix())
                 entry.size = path.stat().st_size
                 archive.addfile(entry, io.BytesIO(path.read_bytes()))

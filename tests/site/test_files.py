@@ -162,6 +162,7 @@ def test_the_payload_holds_the_student_package_alone(site):
     packed = max(re.findall(r'"([\w+/=]+)"', code[0].source), key=len)
     with tarfile.open(fileobj=io.BytesIO(base64.b64decode(packed))) as archive:
         assert {name.split("/")[0] for name in archive.getnames()} == {"willitfit"}
+        assert not [name for name in archive.getnames() if "calibrat" in name]
 
 
 def run_download(site, name, folder):

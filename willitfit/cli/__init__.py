@@ -45,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if name in argv[:1]:
+            if not importlib.util.find_spec(f".{name}", __name__):
+                parser.error(f"a notebook's copy of willitfit has no `{name}`: use a clone of the course")
             command = importlib.import_module(f".{name}", __name__)
             command.add_arguments(subparser)
     args = parser.parse_args(argv)
