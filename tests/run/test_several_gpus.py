@@ -23,6 +23,7 @@ def test_each_gpu_has_its_figures_and_the_fullest_decides(run):
     assert ran.says("Fits on 3 × virtual Tesla T4") and ran.says("cuda:1 2.00 GiB")
     full = run(source + "torch.empty(2**28 * 14, device='cuda:0')", "--gpus", "2").report
     assert (full["fits"], full["gpu_index"]) == (False, 0) and "on cuda:0" in full["verdict"]
+    assert "--gpus N" in run(source).report["verdict"]
 
 
 @pytest.mark.slow

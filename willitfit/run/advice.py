@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ..tools.timeline.timeline import Timeline
 
 WORTH_SHARE = 0.15  # a smaller part of the peak is not worth a change to the script
+COVERED_SHARE = 0.9  # a recording that missed the peak says nothing of what to change
 SHOWN = 3
 NOT_TRIED = "(Not tried.)"
 
@@ -55,10 +56,11 @@ _NOT_YET = (
 
 
 def advise(report: Report, timeline: "Timeline | None") -> list[str]:
-    if not report.used_gpu:
+    if not report.used_gpu or report.outcome == "failed":
         return []
     advice = _for_a_leak(report)
-    for_split = _for_the_split(report, timeline) if timeline else {}
+    covers_peak = sum(report.peak_split_bytes.values()) >= COVERED_SHARE * report.peak_allocated_bytes
+    for_split = _for_the_split(report, timeline) if timeline and covers_peak else {}
     # A cache or a list that grows also fragments memory, and is the thing to fix.
     advice += [sentence for kind, sentence in for_split.items() if kind in HOLDERS]
     if report.outcome == "out of memory":

@@ -31,7 +31,7 @@ def read_figures(ending: Ending, watcher: Watcher) -> Report:
     # With several GPUs, the one that decides the verdict.
     fullest = max(
         watcher.watches,
-        key=lambda watch: (bool(ending.error and watch.refusals), watch.peak_reserved_bytes),
+        key=lambda watch: (bool(ending.error and watch.refusals), watch.peak_allocated_bytes),
     )
     _read_counters(report, fullest)
     _describe_card(report)

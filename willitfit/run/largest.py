@@ -101,7 +101,8 @@ def find_largest(job: Job, trials: Trials, budget_bytes: int | None) -> Report:
         ValueRun(value, each.fits, each.peak_allocated_bytes, each.verdict)
         for value, each in sorted(runs.items())
     ]
-    within = f" within {format_bytes(budget_bytes)}" if budget_bytes else ""
+    within = f" on {report.details.card_words}"
+    within += f" within {format_bytes(budget_bytes)}" if budget_bytes else ""
     report.answers.append(f"With {shown:,}, whose figures are below: {report.verdict}")
     if is_found:
         report.largest, report.verdict = low, f"The largest value that fits{within} is {low:,}."

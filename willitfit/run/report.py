@@ -113,6 +113,7 @@ class Details:
 
     command: str = ""
     card: Card | None = None  #: the virtual card, or the nearest one to the real card
+    card_words: str = ""  #: as the verdict names it
     habits: Habits = field(default_factory=Habits)
     was_squeezed: bool = False  #: whether the allocator ever had to give its cache back to find room
     kept_files: list[str] = field(default_factory=list)

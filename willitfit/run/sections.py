@@ -86,7 +86,7 @@ def unknowns(report: Report) -> list[str]:
     places = [
         (f"{each.file}:{each.line}: " if each.file else "")
         + each.reason
-        + (f" It is read in {each.inside}." if each.inside else "")
+        + (f" It is read in {each.inside}." if each.inside and not each.inside.startswith("torch.") else "")
         for each in report.unknowns[:SHOWN_UNKNOWNS]
     ]
     return places + [f"To find out: {way}" for way in dict.fromkeys(each.way_out for each in report.unknowns)]

@@ -1,6 +1,7 @@
 """Decides whether the script fits, does not fit, or cannot be known to, and says so in a sentence."""
 
 import os
+import re
 import sys
 
 from .. import device
@@ -15,11 +16,12 @@ from .watcher import Watcher
 HORIZON_STEPS = 100_000  # a leak that takes longer to fill the card is a warning, and leaves the verdict
 OTHER_ALLOCATORS = {"jax": "JAX", "tensorflow": "TensorFlow", "cupy": "CuPy", "onnxruntime": "ONNX Runtime"}
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+_NO_SUCH_GPU = re.compile("invalid device (id|ordinal)|but torch.cuda.device_count", re.IGNORECASE)
 _MESSAGE_LENGTH = 200
 
 
 def judge(report: Report, ending: Ending, watcher: Watcher) -> None:
-    card = card_words(report, watcher)
+    card = report.details.card_words = _card_words(report, watcher)
     ran_out = is_out_of_memory(ending.error) or watcher.thread_ran_out
     dependences = watcher.dependences(ran_out)
     report.unknowns = _unknown_values(dependences, watcher) + _unknown_length(report)
@@ -46,7 +48,7 @@ def judge(report: Report, ending: Ending, watcher: Watcher) -> None:
                 report.needed_bytes = max((gpu.peak_reserved_bytes for gpu in report.gpus), default=0)
 
 
-def card_words(report: Report, watcher: Watcher) -> str:
+def _card_words(report: Report, watcher: Watcher) -> str:
     """Such as "a virtual Tesla T4 given 80.00 GiB, as rank 0 of 4"."""
     job, card = watcher.job, report.details.card
     words = f"{job.gpus} × {report.device}" if (job.gpus or 1) > 1 else f"a {report.device}"
@@ -138,6 +140,8 @@ def _why_it_failed(report: Report, ending: Ending, watcher: Watcher) -> str:
             return f"the script raised {type(error).__name__}: {message}"
         if report.virtual and "compute capability" in message:
             return f"PyTorch refuses this on a real one too ({message}). Try a newer card, such as --gpu l4"
+        if report.virtual and _NO_SUCH_GPU.search(message):
+            return f"the script asks for a GPU that is not there ({message}): give it N with --gpus N"
         raised = type(error).__name__ + (f" ({message[:_MESSAGE_LENGTH]})" if message else "")
         return f"the script raised {raised}, which is not the GPU running out of memory"
     if watcher.thread_error:

@@ -9,6 +9,7 @@ import mmap
 import multiprocessing.process
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -104,6 +105,9 @@ class Watcher:
         self.growth, self.models = GrowthWatch(devices), ModelWatch(self.details.habits)
         enter(self.growth.listening())
         enter(self.models.listening())
+        warnings.filterwarnings(
+            "ignore", r"Using `torch.compile\(module\)` when there are global hooks"
+        )  # ours
         first = torch.cuda.current_device()
         try:
             self.timelines[first] = enter(timeline(on_step=self._after_step, snapshot=self.job.snapshot))
