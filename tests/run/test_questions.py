@@ -28,8 +28,8 @@ def largest(run, size, *options, check=""):
     ("size", "check", "expected"),
     [
         ("n * 2**26", "", 231),  # a T4 has 14,794 MiB after its context
-        ("n * n * 2**16", "assert n > 1", 486),
-        ("n * 2**26", "assert n % 8 == 0", 224),
+        pytest.param("n * n * 2**16", "assert n > 1", 486, marks=pytest.mark.slow),
+        pytest.param("n * 2**26", "assert n % 8 == 0", 224, marks=pytest.mark.slow),
     ],
     ids=["linear", "quadratic, from 2", "multiples of 8"],
 )
@@ -40,6 +40,7 @@ def test_the_largest_value_fits_and_the_next_does_not(run, size, check, expected
     assert not fits[expected + 1] and len(fits) < 18 and ran.says(f"with {expected}: fits")
 
 
+@pytest.mark.slow
 def test_the_largest_value_within_a_budget(run):
     assert largest(run, "n * 2**26", "--budget", "1GiB").report["largest"] == 16
 
@@ -52,6 +53,7 @@ def test_the_largest_value_within_a_budget(run):
         ("512", "import os; os.kill(os.getpid(), 9)", "is not known"),
     ],
 )
+@pytest.mark.slow
 def test_a_search_with_no_answer_says_why(run, size, check, words):
     ran = largest(run, size, check=check)
     assert (ran.status, ran.report["largest"]) == (1, None) and words in ran.report["verdict"]
@@ -89,6 +91,7 @@ def test_a_run_that_does_not_fit_says_what_it_needs_and_which_cards_have_it(run,
     assert ran.says(ran.report["smallest_cards"][0])
 
 
+@pytest.mark.slow
 def test_many_runs_keep_one_copy_of_a_real_checkpoint(run, tmp_path):
     (tmp_path / "model.pt").write_text("a week of training")
     ran = largest(
@@ -136,7 +139,9 @@ def two_steps(run, batch, changes, *options):
     return run(MODEL.format(batch=batch, changes=changes), "--sizes-only", "--steps", "2", *options)
 
 
-@pytest.mark.parametrize(("batch", "best"), [(16, "fused optimizer"), (8192, "checkpointing")])
+@pytest.mark.parametrize(
+    ("batch", "best"), [pytest.param(16, "fused optimizer", marks=pytest.mark.slow), (8192, "checkpointing")]
+)
 def test_each_change_gives_the_peak_of_the_script_edited_by_hand(run, batch, best):
     report = two_steps(run, batch, [], "--what-if").report
     assert report["savings"][0]["change"] == best and report["smallest_set"] == []
@@ -160,6 +165,7 @@ def test_a_smallest_set_fits_and_none_of_its_changes_does_alone(run, tmp_path):
     assert "use_reentrant=False" in (tmp_path / "r.html").read_text()
 
 
+@pytest.mark.slow
 def test_when_no_set_is_enough_the_nearest_is_shown(run):
     report = two_steps(run, 16384, [], "--what-if", "--budget", "1GiB").report
     nearest = report["savings"][-1]
@@ -183,6 +189,7 @@ def test_a_set_of_three(run):
     assert len(report["smallest_set"]) == 3
 
 
+@pytest.mark.slow
 def test_inference_that_saves_graphs_is_given_no_grad(run):
     source = MODEL.format(batch=8192, changes=[]).partition("optimizer =")[0]
     report = run(source + "model(torch.ones(8192, 2048, device='cuda'))", "--sizes-only", "--what-if").report
@@ -190,6 +197,7 @@ def test_inference_that_saves_graphs_is_given_no_grad(run):
     assert report["savings"][0]["change"] == "no_grad" and not savings["checkpointing"]["applies"]
 
 
+@pytest.mark.slow
 def test_a_change_that_was_made_already_does_not_apply(run):
     report = two_steps(run, 16, ["autocast", "fused optimizer", "expandable segments"], "--what-if").report
     notes = {saving["change"]: saving["note"] for saving in report["savings"] if not saving["applies"]}
@@ -209,6 +217,7 @@ def test_a_change_that_was_made_already_does_not_apply(run):
     ],
     ids=["a plain stack", "nested stacks", "the script's own loop"],
 )
+@pytest.mark.slow
 def test_the_lines_for_checkpointing_give_the_figure_when_pasted(run, model, call):
     source = (
         "import functools, torch\nfrom torch import nn\nlayer = lambda: nn.Linear(256, 256, device='cuda')\n"
