@@ -241,7 +241,7 @@ def embed_all(embed, lengths):
 
 
 # %% test="embed_all"
-@lab.check("embed_all", read="Three cures")
+@lab.check("embed_all", read="Three fixes")
 @default_allocator()
 def check(lengths, room_bytes):
     secrets = {}
@@ -485,7 +485,7 @@ def simulate(events):
 
 
 # %% test="simulate"
-@lab.check("simulate", read="The rules of the game")
+@lab.check("simulate", read="The five rules")
 @default_allocator()
 def check(seed, count):
     events = make_events(seed, count)

@@ -312,7 +312,7 @@ def load_for_serving(path, build):
 
 
 # %% test="load_for_serving"
-@lab.check("load_for_serving", read="Export and load lean")
+@lab.check("load_for_serving", read="Exporting and loading for inference")
 def check(depth, width):
     trained = Classifier(depth, width)
     take_step(trained, optimizer := torch.optim.Adam(trained.parameters()))
