@@ -26,6 +26,20 @@ def test_each_gpu_has_its_figures_and_the_fullest_decides(run):
     assert "--gpus N" in run(source).report["verdict"]
 
 
+def test_the_split_survives_data_parallel_s_threads(run):
+    source = """
+        import sys, torch
+        from torch import nn
+        sys.setswitchinterval(1e-5)
+        layers = [layer for _ in range(40) for layer in (nn.Linear(256, 256), nn.Tanh())]
+        model = nn.DataParallel(nn.Sequential(*layers).cuda())
+        for _ in range(3):
+            model(torch.ones(2**15, 256, device="cuda")).sum().backward()
+    """
+    for gpu in run(source, "--gpus", "2", "--sizes-only").report["gpus"]:
+        assert sum(gpu["peak_split_bytes"].values()) == gpu["peak_allocated_bytes"]
+
+
 @pytest.mark.slow
 def test_torchrun_is_rank_0_of_its_processes(run):
     words = ["--standalone", "--nproc-per-node", "4", "script.py"]

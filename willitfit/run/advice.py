@@ -43,7 +43,7 @@ _NO_GRAPH = (
 )
 _SMALL_WEIGHTS = (
     "They are in half precision or less already, and a smaller batch will not help. Quantize frozen weights "
-    "to 8 or 4 bits, use a smaller model, or shard it over several cards (chapters 11 and 12)."
+    "to 8 or 4 bits, use a smaller model, or shard it over several cards (chapters 13 and 12)."
 )
 _IN_THE_STEP = (
     "The optimizer's step makes them, for all parameters at once. Pass it `fused=True` or `foreach=False` "

@@ -8,6 +8,7 @@ They allocate nothing on the GPU and keep no tensor.
 import os
 import pickle
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -68,6 +69,7 @@ class Recorder:
         self._stepping = self._stepped_in_backward = False
         self._gradients_await_host = self._optimizer_on_gpu = False
         self._events = 0
+        self._counting = threading.RLock()  # DataParallel calls the hooks on several threads
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -126,10 +128,11 @@ class Recorder:
 
     def _now(self) -> int:
         """The number of allocations and releases since recording began."""
-        counted = counters.event_count(self.device)
-        self._events += max(0, counted - self._counted)
-        self._counted = counted
-        return self._events
+        with self._counting:
+            counted = counters.event_count(self.device)
+            self._events += max(0, counted - self._counted)
+            self._counted = counted
+            return self._events
 
     def mark(self, phase: str, source: Source | None = None) -> None:
         if self.truncated:
