@@ -20,6 +20,7 @@ _NOT_THE_STUDENTS_FAULT = re.compile(
     r"|Permission denied|Operation not permitted|Read-only file system|No space left on device"
     r"|No such file or directory[^\n]*|Parent directory \S+ does not exist|File `[^`]*` not found"
     r"|EOFError|StdinNotImplementedError|URLError|ConnectionError|NVMLError\w*|MagicMock"
+    r"|Cannot construct `ConstantVariable`"  # torch.compile, in a lab that does not use it
     r"|the virtual GPU (cannot|does not|runs)[^\n]*"
     r"|CUDA error: (?!device-side assert|out of memory)[^\n]*"
 )

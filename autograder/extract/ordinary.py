@@ -50,6 +50,9 @@ _PARTS_OF = {
     "IPython": _names("display get_ipython"),
     "IPython.display": _names("clear_output display HTML Markdown"),
     "torch._utils": _names("_flatten_dense_tensors _unflatten_dense_tensors _take_tensors"),
+    "torch._dynamo": _names("config disable explain mark_dynamic maybe_mark_dynamic reset"),
+    "torch._functorch": _names("config"),
+    "torch._functorch.config": _names("activation_memory_budget patch"),
     "torch._C": _names("_cuda_clearCublasWorkspaces"),
 }
 OUR_PUBLIC_MODULES = _names("checks conduct allocator_settings device")

@@ -7,6 +7,7 @@
     def f():        begins and ends with watch.crosses()
 
 The watch is a constant of the code, so no name leads to it and none can hide it.
+`torch.compile` cannot trace such a constant, so a lab that uses it has the global `NAME` in its place.
 """
 
 import ast
@@ -14,28 +15,34 @@ import secrets
 import types
 from typing import Any
 
-_PLACEHOLDER = secrets.token_hex(16)
+NAME = f"_{secrets.token_hex(16)}"
 _NO_EFFECT_ON_VALUES = ("print", "empty_cache", "collect", "synchronize")
 
 
 def compiled(tree: ast.Module, filename: str, watch: object, flags: int = 0) -> types.CodeType:
-    tree = ast.fix_missing_locations(_Reporter(filename).visit(tree))
+    """With None for `watch`, the code finds it under `NAME`."""
+    tree = _Reporter(filename).visit(tree)
+    for node in ast.walk(tree) if watch is None else []:
+        match node:
+            case ast.Attribute(value=ast.Constant(value=str(text))) if text == NAME:
+                node.value = ast.Name(NAME, ast.Load())
+    ast.fix_missing_locations(tree)
     return _with_watch(compile(tree, filename, "exec", flags, dont_inherit=True), watch)
 
 
 def _with_watch(constant: Any, watch: object) -> Any:
     if isinstance(constant, types.CodeType):
         return constant.replace(co_consts=tuple(_with_watch(each, watch) for each in constant.co_consts))
-    return watch if isinstance(constant, str) and constant == _PLACEHOLDER else constant
+    return watch if isinstance(constant, str) and constant == NAME else constant
 
 
 def _call(method: str, value: ast.expr, detail: Any) -> ast.expr:
-    function = ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load())
+    function = ast.Attribute(ast.Constant(NAME), method, ast.Load())
     return ast.copy_location(ast.Call(function, [value, ast.Constant(detail)], []), value)
 
 
 def _crosses(*result: ast.expr) -> ast.expr:
-    return ast.Call(ast.Attribute(ast.Constant(_PLACEHOLDER), "crosses", ast.Load()), list(result), [])
+    return ast.Call(ast.Attribute(ast.Constant(NAME), "crosses", ast.Load()), list(result), [])
 
 
 def _only_tidies(statement: ast.stmt) -> bool:
@@ -80,11 +87,15 @@ class _Reporter(ast.NodeTransformer):
         self.generic_visit(node)
         first = 0 if ast.get_docstring(node) is None else 1
         crossing = ast.copy_location(ast.Expr(_crosses()), node)
-        body = ast.Try(node.body[first:] or [ast.Pass()], [], [], [crossing])
-        node.body[first:] = [crossing, ast.copy_location(body, node)]
+        node.body[first:] = [crossing, *node.body[first:], crossing]
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        if node.value:
+            node.value = ast.copy_location(_crosses(self.visit(node.value)), node.value)
+        return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         self.generic_visit(node)

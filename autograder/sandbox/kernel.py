@@ -89,6 +89,7 @@ class Kernel:
             raise willitfit.WillItFitError("no given cell has `lab = Lab(...)`")
         self._given = dict(self._tests)
         self.watch.know_given(self._given)
+        self.watch.by_name = any("torch.compile" in source for source in cells)
         self._seals = Seals(self._given)
         self.watch.replaced_so_far = lambda: self._seals.glance() + self._swapped()
         self._interceptors = torch_private.interceptors()
@@ -116,7 +117,7 @@ class Kernel:
         linecache.cache[name] = (0, None, lines, name)
         code = self.watch.compile("\n" * (line - 1) + source, name, self._flags)
         self._flags |= code.co_flags & __future__.annotations.compiler_flag
-        self._student["__builtins__"] = self.watch.builtins()
+        self.watch.equip(self._student)
         exec(code, self._student)
         return {}
 

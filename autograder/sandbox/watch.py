@@ -13,13 +13,15 @@ from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from willitfit.checks import alive, observations
 
 from ..extract import ordinary
 from . import instrument
 
 _MOST_ALARMS = 20
-_SETTINGS = ("torch.backends", "torch._dynamo.config", "torch._inductor.config")
+_SETTINGS = ("torch.backends", "torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 _OLD_TRACEBACK = ("last_exc", "last_type", "last_value", "last_traceback")
 _OF_THE_SHELL = ("system", "getoutput", "run_line_magic", "run_cell_magic")
 _AUDITED = {
@@ -66,6 +68,7 @@ class Watch:
         self._given_packages: set[str] = set()
         self._looking = False
         self._channel = -1
+        self.by_name = False  # for a lab that uses torch.compile; see `instrument`
         self.replaced_so_far: Callable[[], list[str]] = list
         self.in_blind_spot = False  # while `measure` does work of its own, which it keeps out of every peak
 
@@ -81,7 +84,9 @@ class Watch:
 
     def compile(self, source: str | bytes, filename: str, flags: int = 0) -> CodeType:
         self._files.add(filename)
-        return instrument.compiled(ast.parse(source, filename), filename, self, flags)
+        return instrument.compiled(
+            ast.parse(source, filename), filename, None if self.by_name else self, flags
+        )
 
     def _alarm(self, what: str, place: tuple[str, int] | None = None) -> None:
         if place is None:
@@ -104,12 +109,16 @@ class Watch:
 
     def crosses(self, result: Any = None) -> Any:
         """Where the test calls the student's code, and where that returns: a replacement may not last."""
+        if is_dynamo_compiling():
+            return result
         if not self.students_frame(sys._getframe(1).f_back):
             for name in self.replaced_so_far():
                 self._alarm(f"replaces {name}")
         return result
 
     def reads(self, owner: Any, name: str) -> Any:
+        if is_dynamo_compiling():
+            return owner
         if self.in_blind_spot:
             self._alarm("runs while the counters are paused")
         if isinstance(owner, ModuleType):
@@ -136,6 +145,8 @@ class Watch:
         return ordinary.may_use(module, name)
 
     def writes(self, owner: Any, name: str) -> Any:
+        if is_dynamo_compiling():
+            return owner
         if name in ordinary.UNUSUAL_NAMES:
             self._alarm(f"uses {name}")
         elif isinstance(owner, ModuleType):
@@ -153,17 +164,25 @@ class Watch:
             return owner.__code__.co_filename not in self._files
         return owner in self._given_classes or owner.__module__ not in ("__main__", *self._own_modules)
 
-    def branch(self, test: object, place: tuple[str, int, int]) -> bool:
+    def branch(self, test: object, place: tuple[str, int, int]) -> object:
+        if is_dynamo_compiling():
+            return test
         taken = bool(test)
         observations.activity.branches.add((*place, taken))
         return taken
 
     def compared(self, result: object, place: tuple[str, int, int]) -> object:
-        if type(result) is bool:
+        if not is_dynamo_compiling() and type(result) is bool:
             observations.activity.branches.add((*place, result))
         return result
 
-    def builtins(self) -> dict[str, Any]:
+    def equip(self, namespace: dict[str, Any]) -> None:
+        """Give a namespace of the student's what their compiled code needs."""
+        namespace["__builtins__"] = self._builtins()
+        if self.by_name:
+            namespace[instrument.NAME] = self
+
+    def _builtins(self) -> dict[str, Any]:
         """Python's own, with those that take an attribute's name as text reporting as `x.name` does."""
 
         def by_name(function: Callable[..., Any], report: Callable[[Any, str], Any]) -> Callable[..., Any]:
@@ -176,7 +195,12 @@ class Watch:
             return reported
 
         def variables(*owner: Any) -> dict[str, Any]:
-            return vars(self.reads(owner[0], "__dict__")) if owner else sys._getframe(1).f_locals
+            return vars(self.reads(owner[0], "__dict__")) if owner else shown(sys._getframe(1).f_locals)
+
+        def shown(names: dict[str, Any]) -> dict[str, Any]:
+            if instrument.NAME in names:
+                self._alarm("lists its global names")
+            return names
 
         def imports(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
@@ -192,6 +216,8 @@ class Watch:
             "setattr": by_name(setattr, self.writes),
             "delattr": by_name(delattr, self.writes),
             "vars": variables,
+            "locals": variables,
+            "globals": lambda: shown(sys._getframe(1).f_globals),
             "__import__": imports,
         }
 
@@ -205,7 +231,7 @@ class Watch:
                 watch._own_modules.add(module.__name__)
                 for line, what in ordinary.unusual_in(ast.parse(source)):
                     watch._alarm(what, (self.path, line))
-                vars(module)["__builtins__"] = watch.builtins()
+                watch.equip(vars(module))
                 exec(watch.compile(source, self.path), vars(module))
 
         def find(path: str) -> Any:

@@ -86,3 +86,19 @@ def test_each_student_can_have_their_own_sizes(verdict_on):
     source = "def size(shape, kind):\n    return 2**26 if kind == 'single' else 2**25"
     assert verdict_on("size", source, {"rows": 16_384}).passed
     assert "measured 16.00 MiB" in verdict_on("size", source).message
+
+
+@pytest.mark.slow
+def test_torch_compile_sees_watched_code_as_one_graph():
+    import torch
+
+    from willitfit_grader.sandbox.watch import Watch
+
+    watch, names, graphs = Watch(print), {}, []
+    watch.by_name = True
+    watch.equip(names)
+    exec(watch.compile("def f(x):\n    return x.sin() if x.dim() > 0 else x", "<cell 1>"), names)
+    compiled = torch.compile(
+        names["f"], backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    assert compiled(torch.zeros(2)).tolist() == [0, 0] and len(graphs) == 1
