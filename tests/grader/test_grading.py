@@ -33,7 +33,7 @@ def mark(out, student, **scores):
 def examined(monkeypatch):
     """Collects each submission that is run."""
     runs, examine = [], Examiner.examine
-    monkeypatch.setattr(Examiner, "examine", lambda self, work: runs.append(work) or examine(self, work))
+    monkeypatch.setattr(Examiner, "examine", lambda self, *given: runs.append(given) or examine(self, *given))
     return runs
 
 
@@ -159,9 +159,9 @@ def test_names_and_answers_stay_text(grade, write, done, tmp_path):
 def test_a_real_card_serves_one_submission_at_a_time(grade, write, done, monkeypatch):
     running, most, examine = [], [], Examiner.examine
 
-    def counted(self, work):
+    def counted(self, work, *rest):
         running.append(work)
-        result = examine(self, work)
+        result = examine(self, work, *rest)
         most.append(len(running))
         running.pop()
         return result
@@ -175,7 +175,7 @@ def test_a_real_card_serves_one_submission_at_a_time(grade, write, done, monkeyp
 def test_a_fault_in_the_grader_costs_one_row_and_no_points(grade, write, done, monkeypatch):
     examine = Examiner.examine
     monkeypatch.setattr(
-        Examiner, "examine", lambda self, work: examine(self, None if work.own_cells else work)
+        Examiner, "examine", lambda self, work, *rest: examine(self, None if work.own_cells else work, *rest)
     )
     huge = done(size="def size(count): return 10**300")
     rows = grade(write({"odd/x.ipynb": done().add("pass").data, "huge/x.ipynb": huge.data}))
