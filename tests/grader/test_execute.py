@@ -230,6 +230,7 @@ def test_an_answer_in_a_file_that_a_magic_runs_is_no_zero(examine, done):
     assert "runs text as code" in verdict.review and "4 * count" in verdict.ran
 
 
+@pytest.mark.slow
 def test_time_in_the_virtual_gpu_is_not_the_answers_fault(examine, done):
     endless = "x = floats(1)\nwhile True: x.neg_().abs_().neg_().abs_()"
     verdict = examine(done(size=size_that(endless)))[0]["size"]
