@@ -83,6 +83,7 @@ class _Bench:
     plain: Report
     whole: Report
     budget_bytes: int | None
+    _done: dict[str, Report] = dataclasses.field(default_factory=dict)
 
     @property
     def noticed_bytes(self) -> float:
@@ -99,7 +100,8 @@ class _Bench:
     def _run(self, sets: list[Names], *, with_room: bool = False) -> dict[Names, Report]:
         job, suffix = (needs.with_room(self.job), ", with room") if with_room else (self.job, "")
         jobs = {" + ".join(names) + suffix: dataclasses.replace(job, changes=names) for names in sets}
-        return dict(zip(sets, self.trials.run_all(jobs).values(), strict=True))
+        self._done |= self.trials.run_all({label: jobs[label] for label in jobs if label not in self._done})
+        return {names: self._done[label] for names, label in zip(sets, jobs, strict=True)}
 
     def measure(self, sets: list[Names]) -> list[Saving]:
         """The card itself says whether each fits. Where it does not, a card with room gives the peak."""
@@ -131,6 +133,8 @@ class _Bench:
         if (single := next(filter(self.will_do, singles), None)) or len(singles) < 2:
             return single
         saved_bytes = {each.change: each.saved_bytes or 0 for each in singles}
+        if "expandable segments" in saved_bytes:
+            saved_bytes["expandable segments"] = 0  # what it saves is rounding, as it frees no tensor
         over_bytes = self.whole.peak_allocated_bytes - min(
             self.plain.room_bytes, self.budget_bytes or math.inf
         )
