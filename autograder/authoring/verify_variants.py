@@ -37,7 +37,9 @@ class VariantTrials:
                 own = variants.solutions(seed)
                 bench.use_variant(seed, own)
                 answers = [TrialAnswer(name, True, "the reference solution", own[name]) for name in own]
-                answers += [TrialAnswer(name, False, *mistake) for name, *mistake in variants.mistakes(seed)]
+                answers += [
+                    TrialAnswer(name, False, what, code) for name, what, code in variants.mistakes(seed)
+                ]
                 for answer in answers:
                     if self.only in (None, answer.question):
                         yield student, bench.try_answer(answer)

@@ -19,6 +19,7 @@ from .code_form import Form, form_of
 
 SOLUTION = "(the public solution)"
 _LEAST_RUNS = 25  # about three lines; less than that, many people write alike
+_LEAST_EQUAL_RUNS = 12  # for answers of the very same form
 _LEAST_SIMILARITY = 0.7
 _RAREST_RUNS = 12  # of each form, by which it is looked up
 _NEIGHBOURS = 4  # the forms that each of those runs leads to
@@ -87,7 +88,7 @@ class Copies:
 
         earlier: dict[int, list[_Group]] = defaultdict(list)  # by run
         for whole, group in groups.items():
-            if len(group.runs) < _LEAST_RUNS:
+            if len(group.runs) < _LEAST_EQUAL_RUNS:
                 continue
             first, *others = group.sources
             to_public = _similarity(group, public)
@@ -112,7 +113,11 @@ class Copies:
 
 def _similarity(one: _Group, other: _Group) -> float:
     shared = len(one.runs & other.runs)
-    return 2 * shared / (len(one.runs) + len(other.runs)) if shared >= _LEAST_RUNS else 0.0
+    return (
+        2 * shared / (len(one.runs) + len(other.runs))
+        if shared >= _LEAST_RUNS or one.runs == other.runs
+        else 0.0
+    )
 
 
 def _code_in(handout: Sequence[Cell]) -> Iterator[str]:

@@ -23,8 +23,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from willitfit import assert_fits, checks, measure, sizes_only, timeline
-from willitfit.allocator_settings import default_allocator
+from willitfit import checks, measure, sizes_only, timeline
 from willitfit.clinic import examination
 from willitfit.personal import PersonalLab
 
@@ -130,7 +129,7 @@ def train(model, batches, validation):
 # %% test="train"
 @lab.check("train", read="Making it fit")
 def check(budget_bytes, steps, small_steps):
-    with sizes_only(), examination.no_lucky_collections(), default_allocator(), assert_fits(budget_bytes):
+    with examination.under(budget_bytes):
         model, batches, validation = examination.full_size(lab.case, steps)
         with checks.watch_batches(model[0]) as seen:
             train(model, batches, validation)

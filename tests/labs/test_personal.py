@@ -1,6 +1,7 @@
 """Personal labs: who gets which variant, the lab `clinic`, and a lab of one's own as the manual gives it."""
 
 import csv
+import dataclasses
 import json
 import random
 import re
@@ -141,6 +142,17 @@ def test_verify_tries_variants_of_the_clinic():
     trials = VariantTrials(load_master(ROOT, "clinic"), count=2)
     assert [(student, t.answer.description, t.problem) for student, t in trials if t.problem] == []
     assert all(re.search(r"failed on (\d) of \1", text) for text, _ in trials.pasting())
+
+
+@pytest.mark.parametrize("fault", ["fragmentation", "leftover"])
+def test_a_failed_check_tells_fragmentation_from_tensors(fault):
+    from willitfit.checks import CheckFailed
+    from willitfit.clinic import examination
+
+    patient = dataclasses.replace(draw(None), faults=(fault,))
+    with pytest.raises(CheckFailed) as failure, examination.under(examination.budget_bytes(patient)):
+        examination.as_handed_out(patient)(*examination.full_size(patient))
+    assert ("reserved and not usable" in failure.value.cause) == (fault == "fragmentation")
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checks import weights_of
+from ..allocator_settings import default_allocator
+from ..checks import CheckFailed, assert_fits, weights_of
 from ..checks.closeness import plain_number
 from ..device import sizes_only
 from ..measuring.measurement import measure
@@ -80,11 +81,18 @@ def results_of(train: Train, patient: Patient, steps: int) -> tuple[Any, torch.T
 
 
 @contextmanager
-def no_lucky_collections() -> Iterator[None]:
+def under(limit_bytes: int) -> Iterator[None]:
+    """Fail unless a block fits, with the default allocator and with no garbage collection by chance."""
     was_on = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with sizes_only(), default_allocator(), assert_fits(limit_bytes) as run:
+            yield
+    except CheckFailed as failure:
+        if run.refused_bytes and run.peak_bytes + run.refused_bytes[-1] < 0.9 * limit_bytes:
+            peak = format_bytes(run.peak_bytes)
+            failure.cause = f"tensors never took more than {peak}, so the rest was reserved and not usable"
+        raise
     finally:
         if was_on:
             gc.enable()
@@ -93,7 +101,7 @@ def no_lucky_collections() -> Iterator[None]:
 @functools.lru_cache(maxsize=16)
 def budget_bytes(patient: Patient) -> int:
     """What the healthy script needs on this GPU, with its model, and an allowance."""
-    with sizes_only(), measure() as run:
+    with sizes_only(), default_allocator(), measure() as run:
         _train_with(patient, faults=())(*full_size(patient))
     return math.ceil(_ALLOWANCE * run.peak_bytes / MiB) * MiB
 
