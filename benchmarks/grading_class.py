@@ -44,9 +44,7 @@ class Cost:
     tree_ram_bytes: int  # the peak of it and all that it starts, shared pages counted once
 
 
-def run(command: list, folders: list[Path], *, watch_ram: bool = False) -> Cost:
-    """Run the command in all of these folders at once. RAM is that of the first."""
-
+def run(command: list, folder: Path, *, watch_ram: bool = False) -> Cost:
     def cpu_seconds() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
@@ -54,18 +52,17 @@ def run(command: list, folders: list[Path], *, watch_ram: bool = False) -> Cost:
     words = [sys.executable, "-m", *map(str, command)]
     started, cpu_before, own_bytes, tree_bytes = time.perf_counter(), cpu_seconds(), 0, 0
     with tempfile.TemporaryFile("w+") as log:
-        processes = [subprocess.Popen(words, cwd=f, env=environment, stdout=log, stderr=log) for f in folders]
-        while watch_ram and processes[0].poll() is None:
+        process = subprocess.Popen(words, cwd=folder, env=environment, stdout=log, stderr=log)
+        while watch_ram and process.poll() is None:
             try:
-                root = psutil.Process(processes[0].pid)
+                root = psutil.Process(process.pid)
                 own_bytes = max(own_bytes, root.memory_info().rss)
                 tree = [root, *root.children(recursive=True)]
                 tree_bytes = max(tree_bytes, sum(member.memory_full_info().pss for member in tree))
             except psutil.Error:
                 continue  # a kernel ended while it was being read
             time.sleep(1)
-        statuses = [process.wait() for process in processes]
-        if any(statuses):
+        if process.wait():
             log.seek(0)
             sys.exit(f"{' '.join(words[2:])} failed:\n{log.read()[-2000:]}")
     return Cost(time.perf_counter() - started, cpu_seconds() - cpu_before, own_bytes, tree_bytes)

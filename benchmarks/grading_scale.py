@@ -36,7 +36,7 @@ def main() -> int:
                 "--course",
                 args.course.resolve(),
             ]
-            cost = run(command, [folder], watch_ram=True)
+            cost = run(command, folder, watch_ram=True)
             scores = scores_in(folder / "out" / "grades.csv", "student")
         if len(scores) != size or None in scores.values():
             sys.exit(f"not all of the {size} submissions were graded")
