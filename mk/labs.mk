@@ -1,4 +1,4 @@
-.PHONY: labs verify verify-cards test-colab test-gpu
+.PHONY: labs verify verify-cards test-grader test-colab test-gpu
 
 labs: $(VENV)
 	$(BIN)/willitfit release
@@ -13,10 +13,14 @@ order = $(shell printf %s $(1) | cksum | cut -d' ' -f1)
 verify-cards: $(CARDS:%=verify-pinned-%) $(CARDS:%=verify-colab-%)
 
 verify-pinned-%: $(VENV)
-	$(BIN)/python -m willitfit verify --gpu $* --shuffle $(call order,$@)
+	$(BIN)/python -m willitfit verify --gpu $* --variants 20 --shuffle $(call order,$@)
 
 verify-colab-%: .venvs/torch-2.11/.installed
-	.venvs/torch-2.11/bin/python -m willitfit verify --gpu $* --shuffle $(call order,$@)
+	.venvs/torch-2.11/bin/python -m willitfit verify --gpu $* --variants 20 --shuffle $(call order,$@)
+
+# Every lab's right and wrong answers, and the forged cells, through the real grader and its sandbox.
+test-grader: $(VENV)
+	$(BIN)/python -m pytest tests/grader/test_forgeries.py tests/labs/test_graded_answers.py
 
 test-colab: $(VENV) .venvs/torch-2.11/.installed book
 	$(BIN)/python -m pytest tests/labs/test_colab.py

@@ -12,7 +12,7 @@ $(LIBRARIES)/.installed: tests/run/libraries.txt | $(VENV)
 
 # `willitfit run` on the jobs in docs/run.md. It downloads distilgpt2 from the Hugging Face Hub.
 test-libraries: $(LIBRARIES)/.installed
-	$(LIBRARIES)/bin/python -m pytest tests/run -k "libraries or torchvision"
+	$(LIBRARIES)/bin/python -m pytest tests/run tests/virtual/test_unknown_kernels.py -k "libraries or torchvision or bitsandbytes"
 
 bench-run: $(VENV)
 	$(BIN)/python benchmarks/run_speed.py
