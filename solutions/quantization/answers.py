@@ -220,6 +220,16 @@ class Momentum8bit(solution.Momentum8bit):
         self.parameters = parameters
 
 
+# %% Momentum8bit wrong: updates with the rounded velocity
+class Momentum8bit(solution.Momentum8bit):
+    def step(self):
+        for p in self.parameters:
+            if p.grad is not None:
+                stored = dequantize(*self.state[p]) if p in self.state else 0
+                self.state[p] = quantize(self.momentum * stored + p.grad, self.block)
+                p.data -= self.lr * dequantize(*self.state[p])
+
+
 # %% Momentum8bit wrong: memorised the visible momentum
 class Momentum8bit(solution.Momentum8bit):
     def __init__(self, parameters, lr, momentum, block):

@@ -450,7 +450,8 @@ def check(count, width, lr, momentum, block, steps):
         "the velocity is not carried from step to step": lambda: expected(momentum=0),
         "the update uses the velocity after it is rounded": lambda: expected(rounds_first=True),
     }
-    checks.assert_close("the weights", list(model), expected(), tolerance=1e-3, mistakes=mistakes)
+    # Another order of the arithmetic may move one code to its neighbour.
+    checks.assert_close("the weights", list(model), expected(), tolerance=2e-3, mistakes=mistakes)
 
 
 check(count=24, width=1024, lr=0.1, momentum=0.9, block=64, steps=4)
