@@ -345,7 +345,7 @@ def compile_lean(model, x, budget, backend):
 
 
 # %% test="compile_lean"
-@lab.check("compile_lean", read="Recomputing more: activation_memory_budget")
+@lab.check("compile_lean", read="The activation memory budget")
 def check(chains, width, samples, budgets, setting):
     torch.compiler.reset()
     model, backend = Stack([width] * (chains + 1) + [1]), CountingBackend(BACKEND)
