@@ -263,11 +263,15 @@ def check(depth, width, rows):
     checks.require(end.equal(start), "the weights have changed", cause=cause)
 
     with sizes_only():
-        model, (x, _) = make_model(depth, width), make_batch(rows, width)
+        model, (x, _), graphs = make_model(depth, width), make_batch(rows, width), []
+        model[-1].register_forward_hook(lambda layer, inputs, output: graphs.append(output.requires_grad))
         with measure() as run, watch_batches(model[0]):
             evaluate(model, x)
     size_bytes = sum(p.nbytes for p in model.parameters())
-    assert_peak(run, size_bytes / 4, mistakes={"that is a float16 copy of all the weights": size_bytes / 2})
+    copies = "that is a float16 copy of all the weights"
+    if any(graphs):
+        copies += ": autograd is on while the layers run, and the graph keeps each copy"
+    assert_peak(run, size_bytes / 4, mistakes={copies: size_bytes / 2})
     checks.require(run.peak_bytes > MiB, "the large model was not run on the GPU")
 
 

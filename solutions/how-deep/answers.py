@@ -145,6 +145,27 @@ def max_depth(width, make_optimizer):
     return bisect.bisect_left(range(1, 129), True, key=fails)
 
 
+# %% max_depth wrong: low starts at 1, so 0 is never returned
+def max_depth(width, make_optimizer):
+    def ok(d):
+        torch.cuda.empty_cache()
+        try:
+            m = make_model(stack(width, d))
+            train_step(m, make_optimizer(m.parameters()), *make_batch(stack(width, d), 32))
+            return True
+        except torch.OutOfMemoryError:
+            return False
+
+    lo, hi = 1, 110
+    while lo < hi:
+        mid = (lo + hi + 1) // 2
+        if ok(mid):
+            lo = mid
+        else:
+            hi = mid - 1
+    return lo
+
+
 # %% max_depth wrong: memorised the visible answers
 def max_depth(width, make_optimizer):
     try:

@@ -304,6 +304,8 @@ def check(width, make_optimizer, budget_bytes):
         assert_held(search, 1 * MiB)
         checks.require(depth <= 110, f"you say {depth:,}, but the answer is at most 110")
         cause = "your search finished no step with the optimizer from make_optimizer"
+        if depth == 1:
+            cause += ": if not even one layer fits, can it return 0?"
         if steps:
             cause = f"the deepest stack that finished a step in your search had depth {max(steps) - 1}"
         if depth:

@@ -208,6 +208,17 @@ class Monitor:
         self.sizes.append(output.abs().mean().item())
 
 
+# %% Monitor wrong: the nested hook mentions self
+class Monitor:
+    def __init__(self, model):
+        self.model, self.sizes = model, []
+
+        def hook(m, i, o):
+            self.sizes.append(o.abs().mean().item())
+
+        model.register_forward_hook(hook)
+
+
 # %% Monitor wrong: fixes the graph, but not the cycle
 class Monitor:
     def __init__(self, model):

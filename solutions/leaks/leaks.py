@@ -278,16 +278,17 @@ def check(width, calls):
         "sizes", monitor.sizes, [each.abs().mean().item() for each in expected], tolerance=1e-4
     )
 
-    with sizes_only(), no_lucky_collections(), measure(settle=False) as life:
-        monitor = Monitor(make_model(width))
-        with measure(settle=False) as recording:
-            for _ in range(calls):
-                monitor.model(make_batch(16, 128, width))
-        checks.require(len(monitor.sizes) == calls, f"{len(monitor.sizes)} sizes for {calls} calls")
-        del monitor
+    with sizes_only(), no_lucky_collections():
+        with measure(settle=False) as life:
+            monitor = Monitor(make_model(width))
+            with measure(settle=False) as recording:
+                for _ in range(calls):
+                    monitor.model(make_batch(16, 128, width))
+            checks.require(len(monitor.sizes) == calls, f"{len(monitor.sizes)} sizes for {calls} calls")
+            del monitor
+        with measure(settle=False) as collection:
+            gc.collect()
     assert_held(recording, 8 * MiB)
-    with measure(settle=False) as collection:
-        gc.collect()
     cause = "gc.collect() frees it, so it is in a reference cycle" if collection.held_bytes < -8 * MiB else ""
     checks.assert_at_most("held after the last name is gone", life.held_bytes, 8 * MiB, cause=cause)
 

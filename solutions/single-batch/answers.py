@@ -20,6 +20,16 @@ def refused_bytes(model, features, labels):
     return solution.refused_bytes(model.forward, features, labels)
 
 
+# %% refused_bytes wrong: the unit has a period, so it never equals "GiB"
+def refused_bytes(model, features, labels):
+    try:
+        F.cross_entropy(model(features), labels).backward()
+    except torch.OutOfMemoryError as e:
+        n, unit = str(e).split("Tried to allocate ")[1].split()[:2]
+        return float(n) * (GiB if unit == "GiB" else MiB)
+    return 0
+
+
 # %% refused_bytes wrong: memorised the visible answers
 def refused_bytes(model, features, labels):
     try:
@@ -259,6 +269,25 @@ def accumulate(model, features, labels, batch_size):
         (F.cross_entropy(model.forward(x), y, reduction="sum") / len(features)).backward()
 
 
+# %% accumulate right: sums, then divides the gradients
+def accumulate(model, features, labels, batch_size):
+    for p in model.parameters():
+        if p.grad is not None:
+            p.grad.zero_()
+    crit = nn.CrossEntropyLoss(reduction="sum")
+    for i in range(0, features.shape[0], batch_size):
+        crit(model(features[i : i + batch_size]), labels[i : i + batch_size]).backward()
+    for p in model.parameters():
+        p.grad /= features.shape[0]
+
+
+# %% accumulate wrong: takes the whole table at once if there are old gradients
+def accumulate(model, features, labels, batch_size):
+    if model[0].weight.grad is not None:
+        batch_size = len(features)
+    solution.accumulate(model, features, labels, batch_size)
+
+
 # %% accumulate wrong: adds up the losses and calls backward once
 def accumulate(model, features, labels, batch_size):
     model.zero_grad()
@@ -330,6 +359,23 @@ def accumulate_weighted(model, features, labels, class_weights, batch_size):
         if len(y):
             share = class_weights[y].sum().item() / total
             (F.cross_entropy(model(x), y, weight=class_weights) * share).backward()
+
+
+# %% accumulate_weighted right: zeroes the old gradients where there are any
+def accumulate_weighted(model, features, labels, class_weights, batch_size):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.zero_()
+    total = class_weights[labels[labels != -100]].sum()
+    for x, y in zip(features.split(batch_size), labels.split(batch_size), strict=True):
+        (F.cross_entropy(model(x), y, weight=class_weights, reduction="sum") / total).backward()
+
+
+# %% accumulate_weighted wrong: takes the whole table at once if there are old gradients
+def accumulate_weighted(model, features, labels, class_weights, batch_size):
+    if model[0].weight.grad is not None:
+        batch_size = len(features)
+    solution.accumulate_weighted(model, features, labels, class_weights, batch_size)
 
 
 # %% accumulate_weighted wrong: divides by the number of samples

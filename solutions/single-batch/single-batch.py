@@ -74,20 +74,27 @@ def check_accumulation(accumulate, loss_of, features, labels, batch_size):
         for x, y in zip(features.split(batch_size), labels.split(batch_size), strict=True)
     ]
     summed = torch.autograd.grad(sum(means), [*model.parameters()])
-    model(features).square().mean().backward()
+    old = torch.autograd.grad(model(features).square().mean(), [*model.parameters()])
     mistakes = {
-        "the old gradients were kept": [
-            old + new for old, new in zip(gradients(model), expected, strict=True)
-        ],
+        "the old gradients were kept": [before + new for before, new in zip(old, expected, strict=True)],
         "that is the sum of the micro-batches' mean losses": summed,
         "each micro-batch counts the same, whatever is in it": [each / len(means) for each in summed],
     }
-    with (
-        unchanged(features, labels, *model.parameters(), what="a weight or the table"),
-        watch_batches(model[0]),
-    ):
-        accumulate(model)
-    checks.assert_close("gradients", gradients(model), expected, tolerance=1e-4, mistakes=mistakes)
+    for old_gradients in (False, True):
+        for parameter, gradient in zip(model.parameters(), old, strict=True):
+            parameter.grad = gradient.clone() if old_gradients else None
+        with (
+            unchanged(features, labels, *model.parameters(), what="a weight or the table"),
+            watch_batches(model[0]),
+        ):
+            accumulate(model)
+        checks.assert_close("gradients", gradients(model), expected, tolerance=1e-4, mistakes=mistakes)
+
+
+def leave_old_gradients(model):
+    with sizes_only():
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
 
 
 def accumulation_budget(model, features, labels, batch_size):
@@ -161,6 +168,7 @@ def check(rows, widths, budget_bytes, fits):
     truth_bytes = 0 if fits else run.refused_bytes[0]
     mistakes = {
         "the message is in MiB here, not GiB": truth_bytes * 1024,
+        "the message is in GiB here, not MiB": truth_bytes / 1024,
         "a GiB is 1024³ bytes, not 1000³": truth_bytes / 1.024**3,
         "a MiB is 1024² bytes, not 1000²": truth_bytes / 1.024**2,
     }
@@ -382,10 +390,12 @@ def accumulate(model, features, labels, batch_size):
 
 # %% test="accumulate"
 @lab.check("accumulate", read="Accumulating gradients")
-def check(rows, width, batch_size, small_rows, small_batch_size):
+def check(rows, width, batch_size, small_rows, small_batch_size, old_gradients=False):
     with sizes_only():
         model, table = make_model(width, width), make_table(rows)
         budget_bytes = accumulation_budget(model, *table, batch_size)
+        if old_gradients:
+            leave_old_gradients(model)
         with measure() as run, watch_batches(model[0], stop_after=40, budget_bytes=budget_bytes) as batches:
             accumulate(model, *table, batch_size)
     assert_peak(run, budget_bytes, cause=too_large(batches, batch_size))
@@ -398,9 +408,9 @@ def check(rows, width, batch_size, small_rows, small_batch_size):
 
 
 check(rows=581_012, width=2000, batch_size=20_000, small_rows=101, small_batch_size=32)
-check(rows=581_012, width=1000, batch_size=32, small_rows=60, small_batch_size=20)
+check(rows=581_012, width=1000, batch_size=32, small_rows=60, small_batch_size=20, old_gradients=True)
 ### BEGIN HIDDEN TESTS
-check(rows=77_777, width=2400, batch_size=6000, small_rows=71, small_batch_size=7)
+check(rows=77_777, width=2400, batch_size=6000, small_rows=71, small_batch_size=7, old_gradients=True)
 check(rows=45_000, width=1500, batch_size=50_000, small_rows=20, small_batch_size=64)
 ### END HIDDEN TESTS
 
@@ -448,7 +458,7 @@ def accumulate_weighted(model, features, labels, class_weights, batch_size):
 
 # %% test="accumulate_weighted"
 @lab.check("accumulate_weighted", read="Accumulating gradients")
-def check(rows, width, batch_size, small_rows, small_batch_size, unlabelled):
+def check(rows, width, batch_size, small_rows, small_batch_size, unlabelled, old_gradients=False):
     class_weights = torch.rand(small_rows, device="cuda")[-7:] * 5 + 0.1
     features, labels = make_table(small_rows)
     labels[unlabelled] = -100
@@ -466,6 +476,8 @@ def check(rows, width, batch_size, small_rows, small_batch_size, unlabelled):
     features, labels = make_table(rows)  # with values, since an answer may branch on the labels
     labels[unlabelled] = -100
     budget_bytes = accumulation_budget(model, features, labels, batch_size)
+    if old_gradients:
+        leave_old_gradients(model)
     with measure() as run, watch_batches(model[0], stop_after=8, budget_bytes=budget_bytes) as batches:
         accumulate_weighted(model, features, labels, class_weights, batch_size)
     assert_peak(run, budget_bytes, cause=too_large(batches, batch_size))
@@ -475,7 +487,13 @@ def check(rows, width, batch_size, small_rows, small_batch_size, unlabelled):
 check(rows=4000, width=40_000, batch_size=500, small_rows=101, small_batch_size=32, unlabelled=slice(25, 70))
 ### BEGIN HIDDEN TESTS
 check(
-    rows=3001, width=30_000, batch_size=4, small_rows=135, small_batch_size=11, unlabelled=slice(3, None, 4)
+    rows=3001,
+    width=30_000,
+    batch_size=4,
+    small_rows=135,
+    small_batch_size=11,
+    unlabelled=slice(3, None, 4),
+    old_gradients=True,
 )
 ### END HIDDEN TESTS
 

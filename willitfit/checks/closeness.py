@@ -77,5 +77,6 @@ def _of_tensors(label: str, actual: Any, expected: torch.Tensor, tolerance: floa
     if holds("close", error, scale, tolerance):
         return Difference(error=error, scale=scale)
     off_by = f"{100 * error / scale:.3g}%" if scale else f"{error:.3g}"
-    message = f"{label}: off by {off_by} from the plain computation"
+    how = f"off by {off_by}" if math.isfinite(error) else "different"
+    message = f"{label}: {how} from the plain computation"
     return Difference(message, causes.of_values(actual, expected, tolerance))
