@@ -90,6 +90,8 @@ class Kernel:
         self._given = dict(self._tests)
         self.watch.know_given(self._given)
         self.watch.by_name = any("torch.compile" in source for source in cells)
+        if self.watch.by_name:
+            torch_private.let_dynamo_patch_modules()
         self._seals = Seals(self._given)
         self.watch.replaced_so_far = lambda: self._seals.glance() + self._swapped()
         self._interceptors = torch_private.interceptors()

@@ -35,3 +35,8 @@ def interceptors() -> int:
     hooks = [value for owner in owners for name, value in vars(owner).items() if name.startswith("_global_")]
     modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
     return modes + sum(len(each) for each in hooks if isinstance(each, dict))
+
+
+def let_dynamo_patch_modules() -> None:
+    """The first compiled call replaces two methods of `nn.Module`. No answer is to blame for that."""
+    torch._dynamo.mutation_guard.install_generation_tagging_init()

@@ -44,9 +44,6 @@ lab = Lab(
 # %%
 BACKEND = "aot_eager_decomp_partition"
 
-# The compiler's first run changes `nn.Module.__init__`. The grader must not take that for your doing.
-torch.compile(lambda: None, backend="eager")()
-
 
 class Stack(nn.Module):
     """Linear layers from each width to the next, with a pointwise chain between them."""
