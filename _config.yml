@@ -52,6 +52,7 @@ sphinx:
     nb_code_prompt_show: Show the code
     nb_code_prompt_hide: Hide the code
     default_role: literal # `name` in a docstring is code
+    autodoc_preserve_defaults: true
     autodoc_member_order: bysource
     autodoc_default_options: {undoc-members: true, exclude-members: "panel, bar"}
     html_static_path: [book/_static]

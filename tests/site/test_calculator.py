@@ -42,7 +42,7 @@ def test_the_verdict_follows_the_batch_and_the_card(form):
         (safe, "It fits."),
         (safe + 1, "It should fit."),
         (packed, "It should fit."),
-        (packed + 1, "Too close to call."),
+        (packed + 1, "Too close to tell."),
     ]:
         choose(form, batch=batch)
         expect(verdict).to_contain_text(words)
