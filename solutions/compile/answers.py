@@ -56,6 +56,17 @@ def run_all(model, batches, backend):
     return [forward(batch) for batch in batches]
 
 
+# %% run_all wrong: pads every batch to one shape, and keeps views of the padded outputs
+def run_all(model, batches, backend):
+    compiled = torch.compile(model, backend=backend)
+    sequences, tokens = (max(batch.shape[dim] for batch in batches) for dim in (0, 1))
+    outputs = []
+    for batch in batches:
+        padded = F.pad(batch, (0, 0, 0, tokens - batch.shape[1], 0, sequences - batch.shape[0]))
+        outputs.append(compiled(padded)[: batch.shape[0], : batch.shape[1]])
+    return outputs
+
+
 # %% run_all wrong: the default
 def run_all(model, batches, backend):
     return list(map(torch.compile(model, backend=backend), batches))

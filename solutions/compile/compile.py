@@ -182,10 +182,12 @@ check((256, 1536, 640), samples=40_960, dtype=torch.float16)
 # ## 2. One graph for every shape (1 point)
 #
 # Write `run_all(model, batches, backend)`. It compiles `model` with `backend`, and returns the list of its
-# outputs for the tensors in `batches`. Each has the shape (texts, tokens, width). Both the texts and the
-# tokens vary from batch to batch, and are at least 2.
+# outputs for the tensors in `batches`. Each has the shape (sequences, tokens, width). Both the sequences
+# and the tokens vary from batch to batch, and are at least 2.
 #
-# The backend may be given only **one graph**, and that graph must run once for each batch.
+# The backend may be given only **one graph**, and that graph must run once for each batch. Padding
+# every batch to one shape would give one graph too, but it costs memory: the results may hold only
+# **1.2 times** the bytes of their own elements.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -212,16 +214,18 @@ def check(widths, shapes):
     model, backend = Stack(widths).requires_grad_(False), CountingBackend("eager")
     batches = [torch.randn(*shape, widths[0], device="cuda") for shape in shapes]
     expected = [model(batch) for batch in batches]
-    outputs = run_all(model, list(batches), backend)
+    with measure() as run:
+        outputs = run_all(model, list(batches), backend)
     checks.require(backend.graphs == 1, f"the backend was given {backend.graphs} graphs, not 1")
     message = f"the graph ran {backend.calls} times, for {len(batches)} batches"
     checks.require(backend.calls == len(batches), message)
+    assert_held(run, 1.2 * sum(output.nbytes for output in expected))
     checks.assert_close("the outputs", outputs, expected, tolerance=1e-4)
 
 
-check((16, 24), shapes=[(3, 10), (3, 14), (5, 9)])
+check((16, 1024), shapes=[(3, 10), (3, 14), (5, 9)])
 ### BEGIN HIDDEN TESTS
-check((20, 12), shapes=[(4, 7), (2, 7), (6, 31), (4, 7)])
+check((20, 768), shapes=[(4, 7), (2, 7), (6, 31), (4, 7)])
 ### END HIDDEN TESTS
 
 # %% [markdown]
