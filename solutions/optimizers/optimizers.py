@@ -76,8 +76,12 @@ def check_adam_training(train, depth, width, copies, steps, lr):
     """The check of questions 2 and 4: memory on a large model, then values on a small one."""
     with sizes_only():
         model, batches = make_model([width] * (depth + 1)), make_batches(3, width)
-        with measure() as run, watch_batches(model[0]):
-            train(model, batches, lr)
+        try:
+            with measure() as run, watch_batches(model[0]):
+                train(model, batches, lr)
+        finally:  # a hook that is left behind would keep this model on the GPU until a restart
+            for parameter in model.parameters():
+                (parameter._post_accumulate_grad_hooks or {}).clear()
     size_bytes = weight_bytes(model)
     mistakes = {
         "that is 4 W: the gradients, the two moments and a temporary for all parameters": 4 * size_bytes,
