@@ -188,11 +188,12 @@ def test_closures_and_wrappers_make_one_step_and_on_step_can_stop():
 
 def test_optimizers_inside_backward_make_one_step():
     model = mlp()
-    for weight in model.parameters():
-        optimizer = torch.optim.SGD([weight])
-        weight.register_post_accumulate_grad_hook(lambda _, optimizer=optimizer: optimizer.step())
-    with timeline() as seen:
-        model(batch()).sum().backward()
+    with contextlib.ExitStack() as hooks:  # the collector cannot see a cycle through such a hook
+        for weight in model.parameters():
+            step = torch.optim.SGD([weight]).step
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda _, step=step: step()))
+        with timeline() as seen:
+            model(batch()).sum().backward()
     assert seen.steps == 1
 
 

@@ -19,6 +19,8 @@ def test_each_card_has_its_own_memory_and_context(on_unused_card):
         + """
         import pynvml, subprocess
         from willitfit import GiB, MiB, device
+        query = "nvidia-smi --query-gpu=index,memory.used --format=csv,noheader,nounits"
+        above = int(subprocess.getoutput(query).split()[1])  # what our parent processes use
         assert torch.cuda.device_count() == 3
         kept = [torch.empty(size * MiB, dtype=torch.uint8, device=i) for i, size in [(0, 700), (2, 500)]]
         assert [device.context_bytes(i) for i in range(3)] == [118 * MiB, 0, 118 * MiB]
@@ -31,8 +33,7 @@ def test_each_card_has_its_own_memory_and_context(on_unused_card):
         handles = list(map(pynvml.nvmlDeviceGetHandleByUUID, uuids))
         assert [pynvml.nvmlDeviceGetMemoryInfo(h).used // MiB for h in handles] == [818, 0, 618]
         assert [len(pynvml.nvmlDeviceGetComputeRunningProcesses(h)) for h in handles] == [1, 0, 1]
-        query = "nvidia-smi --query-gpu=index,memory.used --format=csv,noheader,nounits"
-        assert subprocess.getoutput(query).splitlines() == ["0, 818", "1, 0", "2, 618"]
+        assert subprocess.getoutput(query).splitlines() == [f"0, {above + 818}", "1, 0", "2, 618"]
         assert subprocess.getoutput(query + " -i 2") == "2, 618"
         assert subprocess.getoutput("nvidia-smi").count("618MiB") == 2
 
@@ -158,11 +159,12 @@ def test_cuda_visible_devices_chooses_among_the_cards(on_unused_card):
     on_unused_card(
         """
         import subprocess
+        query = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits"
+        above = subprocess.getoutput(query).split()[0]  # what our parent processes use
         os.environ["CUDA_VISIBLE_DEVICES"] = "2,0"
         x = torch.ones(1, device=0)
         assert torch.cuda.device_count() == 2
-        query = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits"
-        assert subprocess.getoutput(query).split() == ["0", "0", "120"]
+        assert subprocess.getoutput(query).split() == [above, "0", "120"]
         child = "import willitfit; willitfit.setup(); import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
         printed = subprocess.check_output([sys.executable, "-c", child], text=True)
         assert printed.startswith("Using 3 virtual Tesla T4 GPUs (14.56 GiB each)")
