@@ -50,7 +50,7 @@ def test_the_split_of_a_model_that_is_mostly_activations(run):
     [
         (training(also="kept.append(torch.empty(2**20, device='cuda'))"), "grows by about 4.00 MiB"),
         (training(batch=65536).replace("loss.backward()", "del loss; continue"), "inference_mode"),
-        ("import torch; torch.empty(2**40, device='cuda')", "4096.00 GiB is larger than the card"),
+        ("import torch; torch.empty(2**40, device='cuda')", "4096.00 GiB is larger than the GPU"),
         (
             "import torch; torch.cuda.set_per_process_memory_fraction(0.1)\n"
             "torch.empty(2**30, device='cuda')",

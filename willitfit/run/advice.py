@@ -23,7 +23,7 @@ _TRAINING = {
     "gradients": "Freeze what need not learn, train LoRA adapters, or step the optimizer inside the backward "
     "pass (chapters 9, 11 and 5).",
     "parameters": "A smaller batch will not help. Keep frozen weights in half precision, use a smaller "
-    "model, or shard it over several cards (chapters 6, 4 and 12).",
+    "model, or shard it over several GPUs (chapters 6, 4 and 12).",
     "temporaries": "They come and go within one pass, as large logits or attention scores do. Use a smaller "
     "batch, a chunked loss or fused attention (chapters 3 and 11).",
     "other": "That is data, and tensors that the script keeps. Leave the data set on the host and move "
@@ -43,7 +43,7 @@ _NO_GRAPH = (
 )
 _SMALL_WEIGHTS = (
     "They are in half precision or less already, and a smaller batch will not help. Quantize frozen weights "
-    "to 8 or 4 bits, use a smaller model, or shard it over several cards (chapters 13 and 12)."
+    "to 8 or 4 bits, use a smaller model, or shard it over several GPUs (chapters 13 and 12)."
 )
 _IN_THE_STEP = (
     "The optimizer's step makes them, for all parameters at once. Pass it `fused=True` or `foreach=False` "
@@ -83,7 +83,7 @@ def _for_a_refusal(report: Report) -> list[str]:
         return []
     request = format_bytes(report.requested_bytes)
     if report.requested_bytes > (report.cap_bytes or report.total_bytes):
-        room = "the script's own cap" if report.cap_bytes else "the card"
+        room = "the script's own cap" if report.cap_bytes else "the GPU"
         return [
             f"One tensor of {request} is larger than {room}. Check the shapes at the end of the traceback, "
             "then work on it in pieces (chapter 3)."

@@ -30,11 +30,11 @@ def on_all_cards(job: Job, trials: Trials) -> Report:
     report.smallest_cards = fitting[:3]
     report.answers.append(f"The figures below are those of {shown}. {report.verdict}")
     if fitting:
-        report.verdict = f"Fits on {len(fitting)} of {len(cards)} virtual cards. The smallest is {shown}."
+        report.verdict = f"Fits on {len(fitting)} of {len(cards)} virtual GPUs. The smallest is {shown}."
     elif all(run.fits is False for run in runs.values()):
-        report.verdict = f"Does not fit on any of {len(cards)} virtual cards."
+        report.verdict = f"Does not fit on any of {len(cards)} virtual GPUs."
     else:
-        report.fits, report.verdict = None, f"Not known to fit on any of {len(cards)} virtual cards."
+        report.fits, report.verdict = None, f"Not known to fit on any of {len(cards)} virtual GPUs."
     return report
 
 

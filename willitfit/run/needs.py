@@ -51,16 +51,16 @@ def usable_cards() -> dict[str, Card]:
 
 def add_needed(report: Report, job: Job, trials: Trials, *, asked_steps: int | None) -> Report:
     """Fill in `needed_bytes`, and return the run that gave it."""
-    roomy = trials.run("with room", with_room(job))
+    roomy = trials.run("with enough memory", with_room(job))
     if roomy.details.habits.ran_backward:
         report.advice = advice.knowing_that_it_trains(report.advice)
     if roomy.outcome == "out of memory":
-        report.answers.append(f"It runs out of memory even on a virtual card of {ROOM}.")
+        report.answers.append(f"It runs out of memory even on a virtual GPU of {ROOM}.")
     elif roomy.outcome == "failed":
-        report.answers.append(f"What it needs is not known. Given room: {roomy.verdict}")
+        report.answers.append(f"What it needs is not known. With enough memory: {roomy.verdict}")
     elif roomy.fits is None and not roomy.growth:
         peak = format_bytes(roomy.peak_reserved_bytes)
-        report.answers.append(f"Given room it reserved {peak}, which is not certain. {roomy.verdict}")
+        report.answers.append(f"With enough memory it reserved {peak}, which is not certain. {roomy.verdict}")
     else:
         report.needed_bytes = max((gpu.peak_reserved_bytes for gpu in roomy.gpus), default=0)
         is_cut = roomy.stopped_early and (roomy.growth or not asked_steps)
@@ -68,7 +68,8 @@ def add_needed(report: Report, job: Job, trials: Trials, *, asked_steps: int | N
         grows = ", and more with each step" if roomy.growth and roomy.stopped_early else ""
         assert roomy.details.card
         report.answers.append(
-            f"On a {roomy.device} with room, it reserves {format_bytes(report.needed_bytes)}{span}{grows} "
+            f"On a {roomy.device} with enough memory, it reserves "
+            f"{format_bytes(report.needed_bytes)}{span}{grows} "
             f"({format_bytes(roomy.peak_allocated_bytes)} allocated). "
             f"CUDA's context takes another {format_bytes(roomy.details.card.context_bytes)}."
         )
@@ -94,8 +95,8 @@ def add_smallest_cards(report: Report, roomy: Report, job: Job, trials: Trials) 
     report.smallest_cards = found
     if found:
         sizes = [f"{name} ({format_bytes(cards[name].total_bytes)})" for name in found]
-        report.answers.append(f"The smallest cards on which it was seen to fit: {listed(sizes)}.")
+        report.answers.append(f"The smallest GPUs on which it was seen to fit: {listed(sizes)}.")
     elif cards:
-        report.answers.append("It fits on none of the cards that were tried; `--gpu all` tries every card.")
+        report.answers.append("It fits on none of the GPUs that were tried; `--gpu all` tries every one.")
     else:
-        report.answers.append("None of the known cards is that large.")
+        report.answers.append("None of the known GPUs is that large.")

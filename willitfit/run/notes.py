@@ -47,7 +47,7 @@ def _on_the_ending(report: Report, watcher: Watcher) -> Iterator[str]:
         else:
             yield "A convolution's workspace did not fit, so PyTorch took a smaller one, which may be slower."
     if report.fits and report.total_bytes and report.peak_allocated_bytes > TIGHT_SHARE * report.total_bytes:
-        yield "That is over 90% of the card: a longer batch or another process could make it run out."
+        yield "That is over 90% of the GPU: a longer batch or another process could make it run out."
 
 
 def _on_the_steps(report: Report, source: bytes, watcher: Watcher) -> Iterator[str]:
@@ -84,7 +84,7 @@ def _on_what_is_not_counted(report: Report, watcher: Watcher) -> Iterator[str]:
         yield f"Any GPU memory that {listed(others)} took is not counted."
     if report.ranks > 1:
         yield (
-            "NCCL's own buffers are outside PyTorch's counters and are not included: leave room for them. "
+            "NCCL's own buffers are outside PyTorch's counters and are not included: leave memory free. "
             "The other ranks are taken to hold what rank 0 holds, so losses and saved weights are not real."
         )
     if watcher.job.is_notebook and (count := report.details.installs_left_out):
@@ -110,7 +110,7 @@ def _on_the_virtual_gpu(report: Report, watcher: Watcher) -> Iterator[str]:
     card = report.details.card
     if card and card.context_from and report.used_gpu:
         yield (
-            f"This card's CUDA context is not known, so that of a {card.context_from} stands in: "
+            f"This GPU's CUDA context is not known, so that of a {card.context_from} stands in: "
             f"{format_bytes(card.context_bytes)}."
         )
     if skipped := device.activity().skipped:

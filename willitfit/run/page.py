@@ -50,7 +50,7 @@ def _limit(report: Report) -> tuple[int, str]:
     if report.budget_bytes:
         return report.budget_bytes, "the budget"
     return (
-        (report.cap_bytes, "the script's cap") if report.cap_bytes else (report.total_bytes or 0, "the card")
+        (report.cap_bytes, "the script's cap") if report.cap_bytes else (report.total_bytes or 0, "the GPU")
     )
 
 
@@ -62,7 +62,7 @@ def _peaks(report: Report) -> BarChart:
         Bar(f"peak reserved{so_far}", [("reserved", report.peak_reserved_bytes)]),
     ]
     if report.needed_bytes and report.needed_bytes != report.peak_reserved_bytes:
-        bars.append(Bar("reserved, given room", [("reserved", report.needed_bytes)]))
+        bars.append(Bar("reserved, with enough memory", [("reserved", report.needed_bytes)]))
     return BarChart(bars, *_limit(report))
 
 

@@ -7,8 +7,8 @@ import warnings
 from ..errors import WillItFitError
 
 CANNOT_WORK = {
-    "vllm": "vLLM takes a fixed share of the card (gpu_memory_utilization) in processes of its own",
-    "sglang": "SGLang takes a fixed share of the card (mem_fraction_static) in processes of its own",
+    "vllm": "vLLM takes a fixed share of the GPU (gpu_memory_utilization) in processes of its own",
+    "sglang": "SGLang takes a fixed share of the GPU (mem_fraction_static) in processes of its own",
     "tensorrt_llm": "TensorRT-LLM allocates outside PyTorch",
     "llama_cpp": "llama.cpp allocates outside PyTorch",
     "ollama": "Ollama runs its models in a server of its own",

@@ -32,7 +32,7 @@ def tables(report: Report) -> dict[str, Table]:
             for gpu in report.gpus
             if len(report.gpus) > 1
         ],
-        "Each card": [
+        "Each kind of GPU": [
             {
                 "card": run.card,
                 "VRAM_bytes": run.total_bytes,
@@ -97,7 +97,7 @@ def peaks(report: Report) -> dict[str, str]:
         "peak allocated": report.peak_allocated_bytes,
         "peak reserved": report.peak_reserved_bytes,
         "the script's cap": report.cap_bytes,
-        "the card": report.total_bytes,
+        "the GPU": report.total_bytes,
     }
     return {
         name: format_bytes(size_bytes) for name, size_bytes in sizes_bytes.items() if size_bytes is not None

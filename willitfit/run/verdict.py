@@ -62,7 +62,7 @@ def other_allocators() -> list[str]:
 
 
 def _unknown_values(dependences: list[state.Dependence], watcher: Watcher) -> list[Unknown]:
-    way_out = "Run it on a real GPU, or with room for the values: set WILLITFIT_HOST_MEMORY=8GiB or more."
+    way_out = "Run it on a real GPU, or with RAM for the values: set WILLITFIT_HOST_MEMORY=8GiB or more."
     if watcher.job.sizes_only:
         way_out = (
             "Run it without --sizes-only, or on a real GPU. Or make that line take its worst case, "
@@ -139,7 +139,7 @@ def _why_it_failed(report: Report, ending: Ending, watcher: Watcher) -> str:
         if isinstance(error, WillItFitError):
             return f"the script raised {type(error).__name__}: {message}"
         if report.virtual and "compute capability" in message:
-            return f"PyTorch refuses this on a real one too ({message}). Try a newer card, such as --gpu l4"
+            return f"PyTorch refuses this on a real one too ({message}). Try a newer GPU, such as --gpu l4"
         if report.virtual and _NO_SUCH_GPU.search(message):
             return f"the script asks for a GPU that is not there ({message}): give it N with --gpus N"
         raised = type(error).__name__ + (f" ({message[:_MESSAGE_LENGTH]})" if message else "")

@@ -156,7 +156,7 @@ class _Parent:
         def deliver(report: Report) -> int:
             if card and report.details.card != card:
                 report.fits, report.outcome, report.needed_bytes = None, "failed", None
-                report.verdict = "No verdict: the script chooses its own card, with willitfit.setup()."
+                report.verdict = "No verdict: the script chooses its own GPU, with willitfit.setup()."
             report.details.imported = [
                 name for name in list(sys.modules) if name not in known and _is_library(name)
             ]

@@ -98,7 +98,7 @@ class _Bench:
         return saving.saved_bytes > self.noticed_bytes
 
     def _run(self, sets: list[Names], *, with_room: bool = False) -> dict[Names, Report]:
-        job, suffix = (needs.with_room(self.job), ", with room") if with_room else (self.job, "")
+        job, suffix = (needs.with_room(self.job), ", with enough memory") if with_room else (self.job, "")
         jobs = {" + ".join(names) + suffix: dataclasses.replace(job, changes=names) for names in sets}
         self._done |= self.trials.run_all({label: jobs[label] for label in jobs if label not in self._done})
         return {names: self._done[label] for names, label in zip(sets, jobs, strict=True)}
