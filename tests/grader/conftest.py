@@ -99,9 +99,13 @@ def launcher(master, course):
 
 
 @pytest.fixture(scope="session")
-def examine(master, merger, launcher):
+def examiner(master, launcher):
+    return Examiner(master, launcher)
+
+
+@pytest.fixture(scope="session")
+def examine(examiner, merger):
     """Run a notebook, and return its verdicts and all notes as one text."""
-    examiner = Examiner(master, launcher)
 
     def run(notebook):
         work = merger.merge(parse(notebook.data)[0])

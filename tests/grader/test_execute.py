@@ -153,7 +153,9 @@ HAZARDS = {
 
 
 @pytest.mark.parametrize("body", HAZARDS)
-def test_a_hazard_costs_its_own_question_alone(examine, done, body):
+def test_a_hazard_costs_its_own_question_alone(examine, examiner, done, body, monkeypatch):
+    if HAZARDS[body] != "ran for more than":  # on a busy machine, the time limit must not come first
+        monkeypatch.setitem(examiner.seconds, "size", 8)
     verdicts, _ = examine(done(size=size_that(body)))
     assert passed(verdicts) == ALL - {"size"}
     assert HAZARDS[body] in verdicts["size"].message
