@@ -14,7 +14,7 @@ from willitfit.virtual import workspaces
 with willitfit.sizes_only():
     x, weight = torch.empty(32, 64, 56, 56, device="cuda"), torch.empty(64, 64, 3, 3, device="cuda")
     y = torch.nn.functional.conv2d(x, weight, padding=1)
-print((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) // x.nbytes, workspaces.unknowns())
+print((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) // x.nbytes, *workspaces.unknowns())
 """
 
 
@@ -29,5 +29,6 @@ def test_a_convolution_has_its_workspace_in_every_kernel(sandbox, master, course
             assert "error" not in session.ask("given", 120, cells=GIVEN)
             session.ask("begin", 10)
             assert "error" not in session.ask("run", 60, source=CONVOLVE, cell=1, line=1)
-            assert session.printed == b"4 {}\n"  # Winograd's, which cuDNN drops if cuBLASLt does not answer
+            # Winograd's engine, which cuDNN drops if cuBLASLt does not answer
+            assert session.printed == b"4 cublaslt_engines\n"
             session.close()

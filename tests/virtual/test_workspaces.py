@@ -44,6 +44,15 @@ def test_the_workspace_is_the_same_with_values_and_nothing_is_unknown(on_card):
     assert got["unknown"] == []
 
 
+def test_cublaslt_s_part_is_named_as_missing_once_an_engine_that_calls_it_is_chosen(on_card):
+    got = on_card("""
+    with willitfit.sizes_only():
+        nn.functional.conv2d(empty(1, 3, 32, 32), empty(32, 3, 7, 7), stride=2, padding=3)
+    report(before=list(workspaces.unknowns()), winograd=convolve())
+    """)
+    assert got["before"] == [] and got["unknown"] == ["cublaslt_engines"]
+
+
 def test_planning_prints_nothing(on_unused_card, tmp_path):
     program = """
     torch.backends.cudnn.benchmark = True
@@ -90,7 +99,7 @@ def test_benchmark_shows_its_trial_and_keeps_the_same_engine_every_time(on_card)
     """)
     assert all(trial > later for trial, later in zip(got["trial"], got["later"], strict=True))
     assert got["later"] == pytest.approx(got["plain"], abs=2 * 2**20)  # the allocator rounds
-    assert got["unknown"] == ["trials"]
+    assert got["unknown"] == ["trials", "cublaslt_engines"]
 
 
 def test_attention_s_backward_pass_takes_a_workspace(on_card):

@@ -30,6 +30,10 @@ _UNKNOWNS = {
     "ffts": f"An FFT ran, and cuFFT's workspace {_TOO_LOW}. It is often as large as the FFT's input.",
     "batch_norms": "Batch norm was trained in channels-last format, and its small workspace is missing.",
     "ctc_losses": f"A CTC loss ran on cuDNN, whose workspace for it {_TOO_LOW}.",
+    "cublaslt_engines": (
+        "A convolution ran on an engine that calls cuBLASLt, whose own part of the workspace is missing. "
+        "In published figures from real GPUs, that part is 128 KiB or less."
+    ),
     "recurrent_layers": (
         "An RNN, LSTM or GRU ran on PyTorch's own kernels. A real GPU runs it on cuDNN's, whose workspace "
         "and saved activations are unknown, so the peak there may be higher or lower."
@@ -44,7 +48,16 @@ _UNKNOWNS = {
 class _Workspaces(ctypes.Structure):
     """As in `native/workspaces.h`."""
 
-    _names = ("may_plan", "unplanned", "trials", "legacy_convolutions", "ffts", "batch_norms", "ctc_losses")
+    _names = (
+        "may_plan",
+        "unplanned",
+        "trials",
+        "legacy_convolutions",
+        "ffts",
+        "batch_norms",
+        "ctc_losses",
+        "cublaslt_engines",
+    )
     _fields_ = [(name, ctypes.c_int) for name in _names]
 
 

@@ -12,7 +12,7 @@
 
 // From cudnn_graph.h: types of attribute, types of descriptor, a note on an engine, and attributes.
 enum { TYPE_HANDLE = 0, TYPE_INT64 = 3, TYPE_DESCRIPTOR = 15, TYPE_BEHAVIOR = 19, TYPE_INT32 = 23, TYPE_CHAR = 24 };
-enum { ENGINE_DESCRIPTOR = 2, DEVICE_DESCRIPTOR = 38 };
+enum { ENGINE_DESCRIPTOR = 2, CONFIG_DESCRIPTOR = 3, DEVICE_DESCRIPTOR = 38 };
 enum { RUNTIME_COMPILATION = 0 };
 enum { HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, HEURISTICS_DEVICE = 204,
        CONFIG_ENGINE = 300, CONFIG_WORKSPACE = 303,
@@ -106,15 +106,11 @@ static UncompiledPlan *find_uncompiled(void *descriptor) {
   return plan;
 }
 
-static int compiles_a_kernel(void *config) {
-  void *engine;
+static int compiles_a_kernel(void *engine) {
   int notes[16], found = 0;
   int64_t count = 0;
-  if (nvidia.create(ENGINE_DESCRIPTOR, &engine)) return 0;
-  if (!nvidia.get(config, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &count, &engine) &&
-      !nvidia.get(engine, ENGINE_BEHAVIOR, TYPE_BEHAVIOR, 16, &count, notes))
+  if (!nvidia.get(engine, ENGINE_BEHAVIOR, TYPE_BEHAVIOR, 16, &count, notes))
     while (count--) found |= notes[count] == RUNTIME_COMPILATION;
-  nvidia.destroy(engine);
   return found;
 }
 
@@ -127,6 +123,30 @@ static int leave_uncompiled(void *descriptor, void *config) {
   plan->workspace_bytes = workspace_bytes;
   wif_unlock();
   return SUCCESS;
+}
+
+// Such an engine adds the workspace of the algorithm that cuBLASLt picks, which only a card can tell. It
+// asks while it is configured, and cuDNN configures all candidates at once, so we configure it again alone.
+static int calls_cublaslt(void *engine) {
+  void *config;
+  if (nvidia.create(CONFIG_DESCRIPTOR, &config)) return 0;
+  wif_cublaslt_asked = 0;
+  if (!nvidia.set(config, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &engine)) nvidia.finalize(config);
+  nvidia.destroy(config);
+  return wif_cublaslt_asked;
+}
+
+static int inspect_engine(void *plan, void *config) {
+  void *engine;
+  int64_t count;
+  int status = SUCCESS;
+  if (nvidia.create(ENGINE_DESCRIPTOR, &engine)) return SUCCESS;
+  if (!nvidia.get(config, CONFIG_ENGINE, TYPE_DESCRIPTOR, 1, &count, &engine)) {
+    if (compiles_a_kernel(engine)) status = leave_uncompiled(plan, config);
+    else if (!wif_workspaces.cublaslt_engines) wif_workspaces.cublaslt_engines = calls_cublaslt(engine);
+  }
+  nvidia.destroy(engine);
+  return status;
 }
 
 int cudnnBackendCreateDescriptor(int type, void **descriptor) {
@@ -155,8 +175,7 @@ int cudnnBackendSetAttribute(void *descriptor, int attribute, int type, int64_t 
   int status = SUCCESS;
   if (attribute == HEURISTICS_GRAPH) status = set_card(descriptor, HEURISTICS_DEVICE);
   if (attribute == ENGINE_GRAPH) status = set_card(descriptor, ENGINE_DEVICE);
-  if (attribute == PLAN_CONFIG && compiles_a_kernel(*(void **)values))
-    status = leave_uncompiled(descriptor, *(void **)values);
+  if (attribute == PLAN_CONFIG) status = inspect_engine(descriptor, *(void **)values);
   return status ? status : nvidia.set(descriptor, attribute, type, count, values);
 }
 

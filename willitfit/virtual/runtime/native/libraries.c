@@ -6,6 +6,7 @@
 typedef void *_;  // an argument that we ignore
 
 Workspaces wif_workspaces;
+__thread int wif_cublaslt_asked;
 
 int cublasCreate_v2(void **handle) { return *handle = wif_new_handle(), SUCCESS; }
 int cublasGetMathMode(_ handle, int *mode) { return *mode = 0, SUCCESS; }
@@ -20,6 +21,7 @@ int cublasLtMatmulAlgoGetHeuristic(_ handle, _ operation, _ a, _ b, _ c, _ d, _ 
                                    void *results, int *found) {
   enum { RESULT_BYTES = 96 };  // sizeof(cublasLtMatmulHeuristicResult_t)
   memset(results, 0, RESULT_BYTES);
+  wif_cublaslt_asked = 1;
   return *found = 1, SUCCESS;
 }
 

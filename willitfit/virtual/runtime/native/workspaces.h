@@ -10,8 +10,10 @@ typedef struct {
   int ffts;
   int batch_norms;
   int ctc_losses;
+  int cublaslt_engines;
 } Workspaces;
 extern Workspaces wif_workspaces;
+extern __thread int wif_cublaslt_asked;  // set when cuBLASLt is asked for an algorithm
 
 enum { CUDNN_NOT_SUPPORTED = 3000 };
 
