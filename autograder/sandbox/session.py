@@ -73,6 +73,7 @@ class Session:
             *lines, received = received.split(b"\n")
             for line in lines:
                 if (reply := self._take(line, token)) is not None:
+                    self._read_last_output()
                     return reply
             if (now := time.monotonic()) - looked >= _LOOK_EVERY_SECONDS:
                 self._look(seconds, min(now - looked, 1.0))
@@ -100,6 +101,11 @@ class Session:
         self.printed += chunk[: _KEPT_OUTPUT_BYTES - len(self.printed)]
         return len(chunk)
 
+    def _read_last_output(self) -> None:
+        """The kernel may have printed between our look at its output and its last message."""
+        if select.select([self.output], [], [], 0)[0]:
+            self._read_output()
+
     def _look(self, seconds: float, elapsed: float) -> None:
         used, limits = usage.of_group(self.pid), self.limits
         computed = max(0.0, used.cpu_seconds - self._cpu_seconds)
@@ -123,8 +129,7 @@ class Session:
             raise self._stop("time", f"ran for more than {seconds:.0f} s")
 
     def _crash(self, oom_kills: int) -> Stopped:
-        if select.select([self.output], [], [], 0)[0]:
-            self._read_output()
+        self._read_last_output()
         code = self.close()
         if code == -signal.SIGKILL and usage.oom_kills() > oom_kills:
             return Stopped("machine", "was ended because this machine ran out of RAM (try fewer --jobs)")
