@@ -22,7 +22,7 @@ def blocks(page, language):
 def run_commands(page, folder):
     """Run a page's `sh` blocks. What sets up this very test run is only looked up in the CI script."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    for line in "".join(blocks(page, "sh")).splitlines():
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         command = line.partition("  #")[0].strip()
         if command.startswith("make "):
             assert f"\n{command}\n" in (ROOT / ".ci" / "run").read_text()

@@ -38,7 +38,7 @@ def members(cls):
 
 def library():
     reference = Path("book/reference.md").read_text()
-    paths = re.findall(r"auto(?:function|class):: (\S+)", reference)
+    paths = re.findall(r"auto(?:function|class):: ([\w.]+)", reference)
     names = {}
     for path in [*paths, *(f"willitfit.{name}" for name in willitfit.__all__)]:
         value, short = pkgutil.resolve_name(path), path.rpartition(".")[2]

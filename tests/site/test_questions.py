@@ -93,6 +93,7 @@ def test_the_guide_links_a_deck_for_each_chapter_whose_slides_fit(tab):
         tab.keyboard.press("ArrowRight")
         expect(tab.locator(".present .overview")).to_be_visible()
         assert all(tab.locator(part).count() for part in (".drawing", "figure.wif", ".quiz", ".keypoints"))
+        assert not tab.get_by_text(re.compile(r"^Writing \S+\s*$")).count(), deck
         too_tall = """() => Reveal.getSlides().filter((slide, index) => {
             Reveal.slide(index);
             return slide.scrollHeight > Reveal.getConfig().height;

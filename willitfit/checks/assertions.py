@@ -131,7 +131,7 @@ def assert_at_least(
     cause: str = "",
     mistakes: Mapping[str, float] | None = None,
 ) -> None:
-    """Doing nothing needs no memory. A floor shows that the work was done, and on the GPU."""
+    """Fail if a measured size is below `least_bytes`. A floor shows that the work was done on the GPU."""
     _judge(Figure(label, measured_bytes, math.ceil(least_bytes), "at least"), cause, mistakes)
 
 

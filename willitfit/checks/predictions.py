@@ -11,7 +11,7 @@ from .restrictions import without
 
 
 def on_paper(predict: Callable[..., Any], *args: Any) -> Any:
-    """Return `predict(*args)`. Fail if it allocates GPU memory, or asks a tool that needs no GPU memory."""
+    """Return `predict(*args)`. Fail if it allocates GPU memory, or asks our own estimators."""
     with sizes_only(), measure() as run, without("estimate_peak", "saved_activations"):
         answer = predict(*args)
     message = f"the answer allocated {format_bytes(run.peak_bytes)} on the GPU"

@@ -34,6 +34,7 @@ _STYLE: Any = dict.fromkeys(_INKED.split(), INK) | {
     "grid.alpha": 0.15,
     "legend.frameon": False,
     "legend.columnspacing": 1.2,
+    "legend.handlelength": 3,  # long enough to show dashes beside a marker
     "lines.linewidth": 1.8,
     "svg.fonttype": "none",
     "svg.hashsalt": "willitfit",

@@ -36,7 +36,7 @@ font-size:13px;line-height:1.3}}
 .wif .wif-label span+span{{text-align:right;font-variant-numeric:tabular-nums;flex:none;max-width:65%}}
 .wif .wif-bar{{display:flex;position:relative;height:14px;border-bottom:{_RULE}}}
 .wif .wif-bar i{{flex:none;box-shadow:inset -1px 0 rgba(0,0,0,.35)}}
-.wif .wif-bar b{{position:absolute;top:-3px;bottom:-3px;border-left:2px dashed;margin-left:-2px}}
+.wif .wif-bar b{{position:absolute;top:0;bottom:-3px;border-left:2px dashed;margin-left:-2px}}
 .wif .wif-legend{{display:flex;flex-wrap:wrap;gap:.1em 1em;margin:.5em 0;font-size:13px}}
 .wif .wif-key{{display:inline-block;width:.8em;height:.8em;margin-right:.35em}}
 .wif .wif-bar i,.wif .wif-key{{print-color-adjust:exact;-webkit-print-color-adjust:exact}}

@@ -46,7 +46,7 @@ class Holders(View):
     """What `holders()` found."""
 
     rows: list[Holding]  #: all of them, largest first
-    unseen_bytes: int  #: allocated, but out of Python's sight: the libraries' workspaces, above all
+    unseen_bytes: int  #: allocated, but out of Python's sight, such as the libraries' workspaces
     top: int
     workspace_bytes: int = 0  #: the part of the unseen bytes that PyTorch keeps for cuBLAS
 

@@ -109,11 +109,12 @@ class AllocatorMap(View):
                 f"{format_bytes(free_bytes)} free{' in each' if count > 1 else ''}" if free_bytes else "full"
             )
             rows.append(Bar(f"{count} × {label}" if count > 1 else label, list(layout), free))
-        note = (
-            f"The largest free block is {format_bytes(self.largest_free_bytes)}. "
-            f"{format_bytes(self.stranded_bytes)} is fragmented (inactive split): free, but in segments "
-            "that are partly in use, which empty_cache() cannot release."
-        )
+        note = f"The largest free block is {format_bytes(self.largest_free_bytes)}."
+        if self.stranded_bytes:
+            note += (
+                f" {format_bytes(self.stranded_bytes)} is fragmented (inactive split): free, but in segments "
+                "that are partly in use, which empty_cache() cannot release."
+            )
         if hidden := sum(list(alike.values())[SHOWN_ROWS:]):
             note += f" {hidden} more segments, with no more free than these, are not shown."
         title = (

@@ -50,7 +50,7 @@ class Estimate(View):
 
     def panel(self) -> Panel:
         def bar(label: str, split: dict[str, int], error: float | None) -> Bar:
-            figure = format_bytes(sum(split.values())) + ("" if error is None else f" ({error:+.0%})")
+            figure = format_bytes(sum(split.values())) + ("" if error is None else f" ({error:+z.0%})")
             return Bar(label, list(split.items()), figure)
 
         rows = [

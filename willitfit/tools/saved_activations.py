@@ -27,7 +27,7 @@ class Saved:
     role: str  #: "input", "output" or "other"
     shape: tuple[int, ...]
     dtype: torch.dtype
-    size_bytes: int  #: of its whole storage: a saved view keeps all of that alive
+    size_bytes: int  #: of its whole storage, since a saved view keeps all of that alive
     shared: bool  #: whether the storage was counted earlier
 
     def __str__(self) -> str:

@@ -31,7 +31,7 @@ class Status(View):
 
     @property
     def context_bytes(self) -> int:
-        """Used, but not by the allocator: the CUDA context, and any other process on the GPU."""
+        """Used outside the allocator, by the CUDA context and by any other process on the GPU."""
         return max(0, self.used_bytes - self.reserved_bytes)
 
     def bar(self, label: str) -> Bar:

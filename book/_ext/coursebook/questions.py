@@ -15,7 +15,7 @@ from sphinx.application import Sphinx
 
 from .boxes import Box, raw_html
 
-QUANTITY = re.compile(r"(\d[\d,]*(?:\.\d+)?) ?(\D*)")
+QUANTITY = re.compile(r"(\d[\d,]*(?:\.\d+)?)\s?(\D*)")
 
 
 def choices_of(text: str) -> list[str]:

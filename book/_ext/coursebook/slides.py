@@ -1,6 +1,7 @@
 """A reveal.js deck for each chapter, cut from its built page: the same drawings, figures and questions."""
 
 import copy
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from .addresses import slides_path
 from .search import article_of
 
 _SHOWN = (
-    ".overview, .drawing, .predict, .quiz, .keypoints, .lab, .cell figure.wif, .cell .stream, .formula, table"
+    ".overview, .drawing, .predict, .quiz, .keypoints, .lab, .cell figure.wif, .cell .stream, .formula, "
+    "table, section > ol"
 )
+_WROTE_A_FILE = re.compile(r"(Writing|Overwriting) \S+")  # all that %%writefile prints
 _REVEAL = ["LICENSE", "dist/reveal.js", "dist/reveal.css", "plugin/notes/notes.js"]
 _MOST_CODE_LINES = 14
 
@@ -59,11 +62,12 @@ def slides_of(article: Tag, page: str) -> Iterator[Slide]:
         if not str(link["href"]).startswith(("http", "../")):
             target = str(link["href"])
             link["href"] = f"../book/{page}.html{target}" if target.startswith("#") else f"../book/{target}"
-    parts = article.select(_SHOWN)
+    parts = [part for part in article.select(_SHOWN) if not _WROTE_A_FILE.fullmatch(part.get_text().strip())]
     chosen = set(map(id, parts))
     for part in parts:
         if not any(id(parent) in chosen or parent.name == "details" for parent in part.parents):
-            heading = part.find_previous(["h1", "h2", "h3"])
+            closes_chapter = part.css.match(".keypoints, .lab")
+            heading = part.find_previous("h1" if closes_chapter else ["h1", "h2", "h3"])
             assert isinstance(heading, Tag)
             yield Slide(_text_of(heading), _body(part), _prose_after(part))
 
