@@ -79,3 +79,13 @@ def test_help_does_not_import_torch(words):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "willitfit" in done.stdout
     assert not re.search(r"\| +(torch|nbgrader|matplotlib)$", done.stderr, re.MULTILINE)
+
+
+def test_the_tests_for_a_real_gpu_load_on_a_machine_without_jupyter():
+    absent = ["IPython", "ipykernel", "jupyter_client", "nbformat", "nbgrader", "jupytext"]
+    program = (
+        f"import sys, pytest; sys.modules.update(dict.fromkeys({absent}))\n"
+        "sys.exit(pytest.main(['tests/gpu', '--collect-only', '-q', '-p', 'no:cacheprovider']))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -8,8 +8,6 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from IPython.core.error import UsageError
-
 from ..display.panel import Note, measured_panel
 from ..display.tables import Table
 from ..import_hook import after_import
@@ -91,6 +89,8 @@ class CellTracker:
         """
         option = line.partition("#")[0].strip()
         if option not in (("", "on", "off") if cell is None else ("", "--timeline")):
+            from IPython.core.error import UsageError
+
             raise UsageError(f"{option!r} is not an option: use %memory [on|off], or %%memory [--timeline]")
         if cell is not None:
             return self._run(cell, plot=bool(option))
