@@ -75,7 +75,7 @@ def a_cell():
 
 @contextmanager
 def as_run_watches():
-    """tests/tools/test_fresh_process.py has the command itself."""
+    """tests/tools/test_first_use.py has the command itself."""
     with counters.watch(), timeline(on_step=lambda steps: None):
         yield
 
