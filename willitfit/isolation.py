@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 from . import checks, conduct, torch_private
-from .measuring import baseline, budgets, counters, measurement
+from .measuring import baseline, budgets, caps, counters, cublas_calls, holes, measurement, set_aside
 from .measuring.tracebacks import release_exceptions
 
 # Real cards round to TF32 and let cuDNN try algorithms out; neither may change a verdict.
@@ -29,10 +29,11 @@ class Instruments:
 
     def __init__(self) -> None:
         counters.listen()
-        ours = [baseline, budgets, checks, conduct, counters, measurement]
+        set_aside.listen()
+        measuring = [baseline, budgets, caps, counters, cublas_calls, holes, measurement, set_aside]
         self._functions = {
             module: {name: value for name, value in vars(module).items() if callable(value)}
-            for module in torch_private.counter_modules() + ours
+            for module in torch_private.counter_modules() + measuring + [checks, conduct]
         }
 
     def restore(self) -> list[str]:
@@ -109,7 +110,7 @@ def tidy_memory() -> Iterator[None]:
     if not frozen_already:
         gc.freeze()
     try:
-        with baseline.settled():
+        with counters.for_checks(), baseline.settled():
             yield
     finally:
         gc.collect()

@@ -3,12 +3,15 @@
 import functools
 import os
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+# Is given an operator, `args` and `kwargs`, and may return a context to enter round the call.
+Watcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any] | None]
 
 # PyTorch's own two functions, which `intercept_counters` does not replace here. A CPU build has neither.
 read_counters: Any = getattr(torch._C, "_cuda_memoryStats", None)
@@ -77,62 +80,128 @@ def snapshot() -> dict[str, Any]:
     return torch.cuda.memory._snapshot()
 
 
-class _Hook:
-    """Contexts to enter round some call of PyTorch's, which is patched only while there are any.
-
-    `patch` is given a function that wraps the call, and returns a function that removes the patch.
-    """
-
-    def __init__(self, patch: Callable[[Callable[..., Any]], Callable[[], None]]) -> None:
-        self._patch = patch
-        self._contexts: dict[object, Callable[[], Any]] = {}
-
-    def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for context in reversed(list(self._contexts.values())):
-                stack.enter_context(context())
-            return function(*args, **kwargs)
-
-    def __call__(self, context: Callable[[], Any]) -> Callable[[], None]:
-        """Enter `context()` round each call, until the function returned is called."""
-        if not self._contexts:
-            self._unpatch = self._patch(self._call)
-        key = object()
-        self._contexts[key] = context
-
-        def remove() -> None:
-            del self._contexts[key]
-            if not self._contexts:
-                self._unpatch()
-
-        return remove
+_around_backward: list[Callable[[], Any]] = []
+_plain_backward: list[Any] = []
 
 
-@_Hook
-def around_each_backward(call: Callable[..., Any]) -> Callable[[], None]:
-    """Modules and optimizers have global hooks, but autograd has none, and a module's backward hook
+def _run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for context in _around_backward[::-1]:
+            stack.enter_context(context())
+        return run(*args, **kwargs)
+
+
+def around_each_backward(context: Callable[[], Any]) -> Callable[[], None]:
+    """Enter `context()` round each backward pass, until the function returned is called.
+
+    Modules and optimizers have global hooks, but autograd has none, and a module's backward hook
     changes what is allocated. `backward()` and `grad()` both end in this one function.
     """
     autograd: Any = torch.autograd
-    run = autograd._engine_run_backward
-    autograd._engine_run_backward = functools.partial(call, run)
-    return lambda: setattr(autograd, "_engine_run_backward", run)
+    if not _around_backward:
+        _plain_backward.append(autograd._engine_run_backward)
+        autograd._engine_run_backward = functools.partial(_run_backward, _plain_backward[-1])
+    _around_backward.append(context)
+
+    def remove() -> None:
+        _around_backward.remove(context)
+        if not _around_backward:
+            autograd._engine_run_backward = _plain_backward.pop()
+
+    return remove
 
 
-@_Hook
-def around_each_convolution(call: Callable[..., Any]) -> Callable[[], None]:
-    """Every convolution, forward or backward, ends in one of two operators, and a dispatch mode would slow
-    all others too. They have no kernel of their own for BackendSelect, the last stop before the device's.
+def hide_from_dynamo(function: Any) -> None:
+    """Dynamo compiles each Python frame that starts under `torch.compile`, even one that C++ calls.
+
+    `torch.compiler.disable` would import Dynamo, and would add a frame to every operator's call.
     """
-    library: Any = torch.library.Library("aten", "IMPL")
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
-    def kernel(operator: Any, keys: Any, *args: Any) -> Any:
-        return call(operator.redispatch, keys & below, *args)
 
-    for operator in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
-        library.impl(operator, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
-    return library._destroy
+class _Watched:
+    """One operator with a kernel of ours, which lasts until `library` is destroyed."""
+
+    def __init__(self, operator: Any) -> None:
+        self.operator, self.watchers = operator, list[Watcher]()
+        self.library: Any = torch.library.Library("aten", "IMPL")
+        self.library.impl(operator, self._kernel, "BackendSelect", with_keyset=True)
+        hide_from_dynamo(self._kernel)
+
+    def _kernel(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True  # IPython and pytest leave this frame out
+        keys = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        try:
+            with ExitStack() as stack:
+                if keys.highestPriorityTypeId() == torch._C.DispatchKey.CUDA:
+                    with torch._C.DisableTorchFunction():
+                        for watcher in dict.fromkeys(self.watchers):
+                            if context := watcher(self.operator, args, kwargs):
+                                stack.enter_context(context)
+                return self.operator._handle.redispatch_boxed(keys, *args, **kwargs)
+        finally:
+            del args, kwargs  # or the traceback of an out-of-memory error would hold them
+
+
+_watched: dict[Any, _Watched] = {}
+
+
+@functools.cache
+def _overloads(name: str) -> list[Any]:
+    """Those that have a kernel of their own. The others call these. Older releases lack some names."""
+    packet = getattr(torch.ops.aten, name, None)
+    return [
+        operator
+        for operator in (getattr(packet, overload) for overload in (packet.overloads() if packet else []))
+        if torch._C._dispatch_has_kernel(operator.name())
+        and not operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    ]
+
+
+def around_cuda_operators(names: Iterable[str], watcher: Watcher) -> Callable[[], None]:
+    """Call `watcher` before each of these runs on dense CUDA tensors, until the function returned is called.
+
+    A dispatch mode would slow all other operators too, and change what autograd allocates. These have no
+    kernel of their own for BackendSelect, the last stop before the device's.
+    """
+    operators = [operator for name in names for operator in _overloads(name)]
+    for operator in operators:
+        if operator not in _watched:
+            _watched[operator] = _Watched(operator)
+        _watched[operator].watchers.append(watcher)
+
+    def remove() -> None:
+        for operator in operators:
+            _watched[operator].watchers.remove(watcher)
+            if not _watched[operator].watchers:
+                _watched.pop(operator).library._destroy()
+
+    return remove
+
+
+def convolves_without_cudnn(_gradient: Any, data: Any, weight: Any, _bias_sizes: Any, *settings: Any) -> bool:
+    """Whether `convolution_backward` takes one of PyTorch's own paths, which multiply with cuBLAS."""
+    native: Any = torch._C
+    return native._select_conv_backend(data, weight, None, *settings[:6]).name.startswith("Slow")
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_workspaces_are_freed(callback: Callable[[], object]) -> None:
+    """Call `callback` whenever the program frees cuBLAS's workspaces, as Inductor's CUDA graphs do."""
+    free = torch._C._cuda_clearCublasWorkspaces
+
+    @functools.wraps(free)
+    def free_and_tell() -> None:
+        free()
+        callback()
+
+    torch._C._cuda_clearCublasWorkspaces = free_and_tell
 
 
 def on_autograd_thread(work: Callable[[], object], device: int | None = None) -> None:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,9 @@ class Meters:
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
+        # Outside a check, `measure` would put kernels of its own where these are.
+        self._for_checks = ExitStack()
+        self._for_checks.enter_context(counters.for_checks())
         self._library = torch.library.Library("aten", "IMPL")
         for name, formula in _MULTIPLY_ADDS.items():
             torch_private.after_operator(self._library, name, partial(self._count, formula))
@@ -52,6 +55,7 @@ class Meters:
         counters.watch = self._plain_watch
         observations.inside_an_answer = bool
         del self._library
+        self._for_checks.close()
 
     def _count(self, formula: Callable[..., int], result: Any, *args: Any) -> None:
         if args[0].is_cuda and not args[0].is_nested and not self._watch.in_blind_spot:

@@ -22,7 +22,7 @@ from willitfit import (
     status,
     timeline,
 )
-from willitfit.measuring import baseline, counters
+from willitfit.measuring import counters, cublas_calls
 from willitfit.measuring.tracebacks import is_out_of_memory
 from willitfit.notebook import magics
 from willitfit.tools.epochs import leak_bytes
@@ -40,7 +40,7 @@ def hole(quick_collections):
     """A segment of 256 MiB that one tensor keeps reserved, so that every budget has ballast."""
     gc.collect()
     torch.cuda.empty_cache()
-    baseline.warm_up()
+    cublas_calls.rehearse_training()
     torch.cuda.empty_cache()
     block(256 * MiB)
     survivor = block(16 * MiB)
@@ -91,6 +91,11 @@ ROUND = {
 }
 
 
+def infer():
+    """It needs no workspace for the backward pass."""
+    torch.ones(64, 64, device="cuda") @ torch.ones(64, 64, device="cuda")
+
+
 def read_measure():
     with measure() as m:
         work()
@@ -130,7 +135,28 @@ def read_cell():
     return reading.stop()
 
 
-INNER = [read_measure, read_budget, read_timeline, read_status, read_epochs, read_cell]
+def read_unsettled():
+    with measure(settle=False) as m:
+        work()
+    return m.peak_bytes, m.held_bytes
+
+
+def read_pytorch():
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+
+
+INNER = [
+    read_measure,
+    read_unsettled,
+    read_budget,
+    read_timeline,
+    read_status,
+    read_epochs,
+    read_cell,
+    read_pytorch,
+]
 BETWEEN = [
     list,
     list,
@@ -160,13 +186,56 @@ def test_any_nesting_and_order_gives_the_figure_that_a_tool_gives_alone(seed):
     assert torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
 
 
+@pytest.mark.parametrize("read", INNER)
+@pytest.mark.parametrize("earlier", [list, infer, work])
+def test_so_it_does_before_cublas_has_its_workspaces(read, earlier):
+    """The earlier code runs under tools too, which have either ended by then or are still open."""
+    chance = random.Random(read.__name__ + earlier.__name__)
+
+    def under(ended, still_open):
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        with ExitStack() as outer:
+            for name in still_open:
+                outer.enter_context(ROUND[name]())
+            with ExitStack() as before:
+                for name in ended:
+                    before.enter_context(ROUND[name]())
+                earlier()
+            return read()
+
+    alone = under([], [])
+    for settling in ("measure", "budget"):
+        names = [settling, *chance.choices(list(ROUND), k=chance.randint(0, 2))]
+        chance.shuffle(names)
+        assert under(names, []) == under([], names) == alone, names
+
+
+def test_only_the_allocators_own_rounding_differs_in_and_out_of_a_hole():
+    def charged(tool):
+        with tool() as seen:
+            before_bytes, requested_bytes = counters.allocated_bytes(), counters.requested_bytes()
+            tensor = block(11 * MiB)
+            assert counters.requested_bytes() - requested_bytes == tensor.nbytes
+        return seen.peak_bytes - (before_bytes if tool is timeline else 0)
+
+    assert (charged(timeline), charged(measure)) == (11 * MiB, 12 * MiB)  # cut from the hole; a whole segment
+    with measure():
+        assert charged(timeline) == 12 * MiB
+    with budget(1 * GiB):
+        block(200 * MiB)
+        survivor = block(20 * MiB)
+        assert charged(measure) == 11 * MiB
+        del survivor
+
+
 @pytest.mark.parametrize("name", ROUND)
 def test_a_tool_inside_changes_no_figure_outside(name):
     def read(inside):
         with measure() as m, timeline() as t, inside():
             work()
         stages = [(stage.name, stage.peak_split) for stage in t.stages]
-        return m.peak_bytes, m.held_bytes, t.peak_bytes, stages, t.caveats
+        return m.peak_bytes, m.held_bytes, t.peak_bytes, stages, t.levels.tolist(), t.caveats
 
     assert read(ROUND[name]) == read(ExitStack)
 
@@ -190,12 +259,11 @@ def test_the_programs_own_peak_is_that_of_plain_pytorch(name):
     with ROUND[name]():
         block(100 * MiB)
         torch.cuda.reset_peak_memory_stats()
-        inside_bytes = torch.cuda.memory_allocated()
-        assert torch.cuda.max_memory_allocated() == inside_bytes
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated() == start_bytes
         block(40 * MiB)
         with measure():
             block(20 * MiB)
-        assert torch.cuda.max_memory_allocated() == inside_bytes + 40 * MiB
+        assert torch.cuda.max_memory_allocated() == start_bytes + 40 * MiB
     assert torch.cuda.max_memory_allocated() == start_bytes + 40 * MiB
 
 
@@ -222,7 +290,9 @@ def test_ballast_is_shown_as_the_free_block_that_it_fills():
     outside = allocator_map()
     with budget(1 * GiB):
         inside = allocator_map()
-        assert torch.cuda.memory_allocated() >= inside.allocated_bytes + 240 * MiB
+        assert torch.cuda.memory_allocated() == inside.allocated_bytes
+        with counters.for_checks():
+            assert torch.cuda.memory_allocated() == torch.cuda.memory_reserved()
     assert inside.segments == outside.segments and inside.largest_free_bytes == 240 * MiB
 
 
@@ -266,11 +336,15 @@ def test_a_convolutions_workspace_is_called_a_workspace():
     assert t.stages[1].split["workspace"] == kept_bytes and "workspace" in t.html()
 
 
-def test_watching_convolutions_lets_autograd_keep_their_gradients_without_a_copy():
-    weight, addresses = torch.ones(4, 4, 3, 3, requires_grad=True), []
+@pytest.mark.parametrize("tool", [timeline, measure])
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(F.conv2d, (4, 4, 3, 3)), (F.linear, (3, 8)), (torch.matmul, (8, 3))]
+)
+def test_watching_operators_lets_autograd_keep_their_gradients_without_a_copy(tool, layer, shape):
+    weight, addresses = torch.ones(shape, requires_grad=True), []
     weight.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
-    with timeline():
-        F.conv2d(torch.ones(1, 4, 8, 8), weight).sum().backward()
+    with tool():
+        layer(torch.ones(1, 4, 8, 8), weight).sum().backward()
     assert addresses == [weight.grad.data_ptr()]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from willitfit import GiB
+from willitfit import GiB, MiB
 
 ROOT = Path(__file__).parents[2]
 IMPORTS = "import torch, willitfit\nfrom willitfit import MiB, budget, epochs, measure, status, timeline\n"
@@ -38,6 +38,14 @@ CASES = {
 from willitfit.cli import main
 open("product.py", "w").write({IMPORTS + PRODUCT + "product()"!r})
 main(["run", "product.py"])
+""",
+    "no product": """
+with budget("1GiB"), measure(), timeline() as t:
+    for _ in (log := epochs(1)):
+        x = torch.empty(1024, device="cuda")
+    now = status()
+sizes = [t.peak_bytes, log.rows[0].peak_bytes, now.allocated_bytes, torch.cuda.max_memory_allocated()]
+print("=", [*sizes, now.reserved_bytes])
 """,
     "first cell": IN_A_SHELL.format(
         cells=[IMPORTS + "torch.empty(MiB * 16, device='cuda')\ntorch.cuda.reset_peak_memory_stats()"]
@@ -96,6 +104,10 @@ def answer(text):
 @pytest.mark.parametrize("name", ["alone", "epochs", "timeline", "budget", "load_ext", "cell magic", "run"])
 def test_the_first_product_measures_the_same_inside_any_tool(printed, name):
     assert answer(printed[name]) == 4096
+
+
+def test_no_tool_shows_a_workspace_that_the_program_never_needed(printed):
+    assert answer(printed["no product"]) == [4096, 4096, 4096, 4096, 2 * MiB]
 
 
 def test_a_reset_hides_nothing_from_the_cell_that_starts_cuda(printed):

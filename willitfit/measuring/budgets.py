@@ -9,6 +9,7 @@ from ..errors import WillItFitError
 from ..units import GiB, format_bytes, parse_bytes
 from . import baseline, counters
 from .call_counts import helper
+from .caps import capped
 
 T4_FREE_BYTES = 14 * GiB  # a little less than an empty T4 has
 LARGEST_GPU_BYTES = 1024 * GiB  # a budget beyond this is a mistake, and needs no advice
@@ -34,20 +35,6 @@ def room_bytes() -> int:
     if not _in_force:
         raise WillItFitError("no budget is in force: put this inside `with budget(...)`")
     return _in_force[-1][1]
-
-
-@contextmanager
-def capped(extra_bytes: int, index: int) -> Iterator[int]:
-    """Let the allocator reserve at most `extra_bytes` more, and yield the total that this makes."""
-    cap_bytes = counters.reserved_bytes(index) + extra_bytes
-    total_bytes = torch.cuda.mem_get_info(index)[1]
-    fraction = torch.cuda.get_per_process_memory_fraction(index)
-    # PyTorch multiplies the fraction out again and rounds down; the half byte makes that exact.
-    torch.cuda.set_per_process_memory_fraction(min(fraction, (cap_bytes + 0.5) / total_bytes), index)
-    try:
-        yield cap_bytes
-    finally:
-        torch.cuda.set_per_process_memory_fraction(fraction, index)
 
 
 def _require_free(budget_bytes: int, index: int) -> None:
@@ -95,15 +82,15 @@ def budget(size: int | float | str, *, device: counters.Device = None) -> Iterat
     index = counters.index_of(device)
     with baseline.settled(index):
         _require_free(budget_bytes, index)
-        with capped(budget_bytes, index) as cap_bytes, counters.watch(index) as seen:
+        with capped(budget_bytes, index), counters.watch(index, settled=True) as seen:
             _in_force.append((index, budget_bytes))
             try:
                 yield
             finally:
                 _in_force.pop()
                 seen.update()
-                if seen.peak_reserved_bytes > cap_bytes:
-                    used_bytes = seen.peak_reserved_bytes - seen.start_reserved_bytes
+                used_bytes = seen.peak_reserved_bytes - seen.start_reserved_bytes
+                if used_bytes > budget_bytes:
                     raise CapLifted(
                         f"the cap was lifted: reserved {format_bytes(used_bytes)}, "
                         f"budget {format_bytes(budget_bytes)}"

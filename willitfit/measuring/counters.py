@@ -4,8 +4,8 @@ Each GPU has one set of peak counters, and a measurement has to reset it. So bef
 or the program's, every open `Watch` notes the peak so far. What one of our resets erases is put back
 when the program reads the counters, so `torch.cuda.max_memory_allocated()` answers as in plain PyTorch.
 
-Ballast (see `baseline`) is left out of every reading here. PyTorch's own counters show it for as long
-as it exists, so that they agree with its snapshot, and it is taken out of their peaks when it goes.
+Ballast (see `holes`) is left out of every reading, ours and the program's. Only inside a lab's check do
+PyTorch's own counters show it, and it is taken out of their peaks when it goes.
 """
 
 import functools
@@ -23,9 +23,6 @@ from ..errors import WillItFitError
 Device = int | str | torch.device | None  # None is the current GPU
 Stats = dict[str, Any]  # as `torch.cuda.memory_stats_as_nested_dict()` gives them
 Path = tuple[str, ...]  # the name of one counter, such as ("allocated_bytes", "all")
-
-# Ballast lies in segments that were reserved already, so reserved memory needs no correction.
-_MOVED_BY_BALLAST = ("allocation", "allocated_bytes", "active", "active_bytes", "requested_bytes")
 
 
 @dataclass
@@ -48,6 +45,7 @@ class Watch:
     peak_allocated_bytes: int = 0
     peak_reserved_bytes: int = 0
     refusals: list[Refusal] = field(default_factory=list)
+    settled: bool = False  #: whether a workspace that is set aside counts as there from the start
 
     @property
     def refused_bytes(self) -> list[int]:
@@ -89,6 +87,25 @@ class _Account:
 
 _accounts: defaultdict[int, _Account] = defaultdict(_Account)
 around_own_work: list[Callable[[], Any]] = []  # context managers, for whoever records single allocations
+_checks: list[None] = []  # one entry for each `for_checks` block that is open
+
+
+@contextmanager
+def for_checks() -> Iterator[None]:
+    """Measure as a lab's checks need it, since they and the answers read PyTorch's own counters.
+
+    Those counters then show the ballast, as the snapshot does, so no gap that earlier cells left counts
+    as free. And cuBLAS takes its workspaces in advance, so they do not jump at an answer's first product.
+    """
+    _checks.append(None)
+    try:
+        yield
+    finally:
+        _checks.pop()
+
+
+def in_checks() -> bool:
+    return bool(_checks)
 
 
 def index_of(device: Device = None) -> int:
@@ -120,10 +137,20 @@ def _read(index: int) -> Stats:
     return torch_private.read_counters(index)
 
 
-def _with_erased_peaks(stats: Stats, index: int) -> Stats:
-    for peaks in _accounts[index].peaks.values():
+def _hidden(ballasts: tuple[_Ballast, ...]) -> Counter[Path]:
+    return Counter() if in_checks() else sum((each.share for each in ballasts), Counter())
+
+
+def _as_in_plain_pytorch(stats: Stats, index: int) -> Stats:
+    """Take out the ballast, and put back the peaks that our resets have erased."""
+    account, erased = _accounts[index], Counter[Path]()
+    for ballasts, peaks in account.peaks.items():
+        erased |= peaks - _hidden(ballasts)
+    hidden = _hidden(account.ballasts)
+    if erased or hidden:
         for path, gauge in _gauges(stats):
-            gauge["peak"] = max(gauge["peak"], peaks[path])
+            gauge["current"] -= hidden[path]
+            gauge["peak"] = max(gauge["peak"] - hidden[path], erased[path])
     return stats
 
 
@@ -202,7 +229,7 @@ def _note_refusal(index: int, size_bytes: int) -> None:
 @functools.cache
 def share_counters() -> None:
     """Stand between the counters and the program. This does not start CUDA, and once is enough."""
-    torch_private.intercept_counters(_with_erased_peaks, _before_the_programs_reset)
+    torch_private.intercept_counters(_as_in_plain_pytorch, _before_the_programs_reset)
 
 
 @functools.cache
@@ -213,13 +240,13 @@ def listen() -> None:
 
 
 @contextmanager
-def watch(device: Device = None) -> Iterator[Watch]:
+def watch(device: Device = None, *, settled: bool = False) -> Iterator[Watch]:
     """Follow one GPU's peaks through a block. Watches may overlap, and close in any order."""
     listen()
     index = index_of(device)
     _note_peaks(index)
     torch_private.reset_peaks(index)
-    opened = Watch(index, allocated_bytes(index), reserved_bytes(index))
+    opened = Watch(index, allocated_bytes(index), reserved_bytes(index), settled=settled)
 
     @contextmanager
     def waiting_if_it_fails() -> Iterator[None]:
@@ -241,9 +268,26 @@ def watch(device: Device = None) -> Iterator[Watch]:
         _accounts[index].watches.remove(opened)
 
 
+def set_aside(index: int, allocated_bytes: int, reserved_bytes: int) -> None:
+    """Let the settled watches count what `own_work` has left behind as there from their start."""
+    for each in _accounts[index].watches:
+        if each.settled:
+            each.start_allocated_bytes += allocated_bytes
+            each.peak_allocated_bytes += allocated_bytes
+            each.start_reserved_bytes += reserved_bytes
+            each.peak_reserved_bytes += reserved_bytes
+
+
+def in_own_work(index: int) -> bool:
+    return _accounts[index].in_own_work
+
+
 @contextmanager
 def own_work(index: int) -> Iterator[None]:
     """Keep what a block of ours allocates for a moment out of every peak, the program's too."""
+    if in_own_work(index):
+        yield
+        return
     listen()
     _note_peaks(index)
     _accounts[index].in_own_work = True
@@ -257,19 +301,27 @@ def own_work(index: int) -> Iterator[None]:
         _accounts[index].in_own_work = False
 
 
+def _share(index: int, addresses: set[int]) -> Counter[Path]:
+    """What these blocks add to each counter. They fill holes, so they add nothing to reserved memory."""
+    share = Counter[Path]()
+    for segment in torch.cuda.memory_snapshot() if addresses else []:
+        for block in segment["blocks"]:
+            if segment["device"] == index and block["address"] in addresses:
+                amounts = {"allocation": 1, "active": 1, "requested_bytes": block["requested_size"]}
+                amounts |= dict.fromkeys(("allocated_bytes", "active_bytes"), block["size"])
+                for pool in ("all", f"{segment['segment_type']}_pool"):
+                    share.update({(name, pool): amount for name, amount in amounts.items()})
+    return share
+
+
 @contextmanager
 def ballast(index: int, make: Callable[[], list[torch.Tensor]]) -> Iterator[None]:
     """Keep the tensors that `make` returns alive through a block, and out of our readings."""
     account = _accounts[index]
     with own_work(index):
-        before = dict(_gauges(_read(index)))
         tensors = make()
-        share = {
-            path: gauge["current"] - before[path]["current"]
-            for path, gauge in _gauges(_read(index))
-            if path[0] in _MOVED_BY_BALLAST
-        }
-        added = _Ballast({tensor.data_ptr() for tensor in tensors}, Counter(share))
+        addresses = {tensor.data_ptr() for tensor in tensors}
+        added = _Ballast(addresses, _share(index, addresses))
         account.ballasts += (added,)
     try:
         yield

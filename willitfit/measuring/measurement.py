@@ -9,7 +9,7 @@ from .. import torch_private
 from ..device import device_label
 from ..errors import WillItFitError
 from ..units import format_bytes
-from . import baseline, budgets, counters
+from . import baseline, budgets, counters, set_aside
 from .call_counts import helper
 
 
@@ -59,7 +59,8 @@ def measure(*, settle: bool = True, device: counters.Device = None) -> Iterator[
     result = Measurement(device_label())
     # A budget has filled the older holes. Newer ones are its memory: without them the block might not fit.
     settling = baseline.settled(index, fill=not budgets.in_force(index)) if settle else nullcontext()
-    with settling, counters.watch(index) as seen:
+    warning = set_aside.warning_of_others(index) if settle and not counters.in_checks() else nullcontext()
+    with settling, warning, counters.watch(index, settled=settle) as seen:
         first = counters.event_count(index)
         try:
             yield result

@@ -14,9 +14,9 @@ from ..display.barcharts import Bar, BarList
 from ..display.panel import Note, Panel, View, measured_panel, shell
 from ..measuring import baseline
 from ..measuring.call_counts import helper
+from ..measuring.tensors import address_of, live_instances, no_collection
+from ..measuring.workspaces import cublas_workspaces
 from ..tools.allocator_map import ActiveBlocks, Block
-from ..tools.tensors import address_of, live_instances, no_collection
-from ..tools.workspaces import cublas_workspaces
 from ..units import KiB, format_bytes
 from .references import Route, caller, locals_of, reachable
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from .. import torch_private
 from ..display.panel import shell
-from ..tools.tensors import address_of, cuda_tensors
+from ..measuring.tensors import address_of, cuda_tensors
 
 _DEAD_ENDS = (type, types.ModuleType, types.CodeType, str, bytes, int, float, type(None))
 _SLOTS = ("_modules", "_parameters", "_buffers")  # a module's attributes are really kept in these

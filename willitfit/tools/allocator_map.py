@@ -13,8 +13,8 @@ from ..display.barcharts import Bar, BarChart
 from ..display.panel import Note, Panel, View, measured_panel
 from ..measuring import baseline, counters
 from ..measuring.call_counts import helper
+from ..measuring.workspaces import cublas_workspaces
 from ..units import format_bytes
-from .workspaces import cublas_workspaces
 
 SHOWN_ROWS = 16
 TEXT_WIDTH = 40

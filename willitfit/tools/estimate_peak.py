@@ -12,10 +12,10 @@ from ..display.panel import Note, Panel, Part, View, measured_panel
 from ..errors import WillItFitError
 from ..measuring.call_counts import helper
 from ..measuring.measurement import measure
+from ..measuring.tensors import cuda_tensors, storage_bytes
 from ..units import format_bytes
 from .allocator_map import ActiveBlocks
 from .optimizer_memory import optimizer_bytes
-from .tensors import cuda_tensors, storage_bytes
 from .trace_step import require_training
 
 SAMPLE_SIZES = (2, 4)  # batch norm refuses a batch of 1

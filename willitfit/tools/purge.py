@@ -11,9 +11,9 @@ from ..display.barcharts import BarChart
 from ..display.panel import Panel, View, measured_panel
 from ..errors import WillItFitError
 from ..measuring.call_counts import helper
+from ..measuring.tensors import address_of, cuda_tensors
 from ..units import format_bytes
 from .status import Status, status
-from .tensors import address_of, cuda_tensors
 
 
 @dataclass(repr=False)

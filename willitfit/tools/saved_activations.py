@@ -14,8 +14,8 @@ from ..display.panel import Note, Panel, View, measured_panel
 from ..errors import WillItFitError
 from ..measuring import baseline
 from ..measuring.call_counts import helper
+from ..measuring.tensors import cuda_tensors
 from ..units import format_bytes
-from .tensors import cuda_tensors
 
 SHOWN_LAYERS = 80
 

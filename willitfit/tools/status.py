@@ -9,8 +9,8 @@ from ..display.barcharts import Bar, BarChart
 from ..display.panel import Panel, View, measured_panel, source_label
 from ..measuring import baseline, counters
 from ..measuring.call_counts import helper
+from ..measuring.workspaces import cublas_workspaces
 from ..units import format_bytes
-from .workspaces import cublas_workspaces
 
 
 @dataclass(repr=False)

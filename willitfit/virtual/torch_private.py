@@ -122,13 +122,3 @@ def change_inductor_options(change: Callable[[dict[str, Any], bool], dict[str, A
             inside.compiling = False
 
     module.compile_fx = compile_with_changes
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """Dynamo compiles each Python frame that starts under `torch.compile`, even one that C++ calls.
-
-    `torch.compiler.disable` would import Dynamo, and would add a frame to every operator's call.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import torch_private
-from ..tensors import no_collection
+from ...measuring.tensors import no_collection
 
 ENTRIES = 300_000  # the most that PyTorch is asked to keep, for code in which no hook is ever called
 

@@ -16,7 +16,7 @@ def _within(spans: list[range], event: int) -> range | None:
 
 
 def programs_allocations(recorder: Recorder) -> list[Allocation]:
-    """All but the ballast and the warm-up of `measure()` and `budget()`. Their workspaces do stay."""
+    """All but the ballast and the rehearsals of `measure()` and `budget()`. The workspaces do stay."""
     return [
         each
         for each in recorder.ledger.allocations

@@ -29,14 +29,15 @@ from torch.optim.optimizer import (
 
 from ... import torch_private
 from ...measuring import counters
-from ..tensors import address_of, cuda_tensors, live_instances, no_collection
-from ..workspaces import cublas_workspaces
+from ...measuring.tensors import address_of, cuda_tensors, live_instances, no_collection
+from ...measuring.workspaces import cublas_workspaces
 from . import history
 from .ledger import Ledger
 from .source_lines import Source, responsible
 
 BATCH_EVENTS = 50_000  # PyTorch keeps a whole stack for each event, so its history is emptied this often
 MAX_EVENTS = 2_000_000  # recording ends here, at about 200 MB of host memory
+CONVOLUTIONS = ("convolution", "convolution_backward")  # every convolution ends in one of these operators
 
 
 @dataclass
@@ -87,7 +88,9 @@ class Recorder:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.callback(torch_private.around_each_backward(self._backward))
-            stack.callback(torch_private.around_each_convolution(partial(self._noting, self.convolutions)))
+            stack.callback(
+                torch_private.around_cuda_operators(CONVOLUTIONS, lambda *_: self._noting(self.convolutions))
+            )
             counters.around_own_work.append(own_work)
             stack.callback(counters.around_own_work.remove, own_work)
             yield

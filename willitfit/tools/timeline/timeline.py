@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -118,11 +118,14 @@ class Timeline(View):
             column = KINDS.index(kind)
             changes[allocation.born + 1, column] += allocation.size_bytes
             changes[int(min(allocation.died, ledger.events)) + 1, column] -= allocation.size_bytes
-        self.levels = changes[:-1].cumsum(axis=0)
-        peak = int(self.levels.sum(axis=1).argmax())
-        self.peak_split = _split(self.levels[peak])
+        levels = changes[:-1].cumsum(axis=0)
+        peak = int(levels.sum(axis=1).argmax())
+        self.peak_split = _split(levels[peak])
         self.peak_bytes, self.peak_reserved_bytes = seen.peak_allocated_bytes, seen.peak_reserved_bytes
-        self.stages = _stages(marks, self.levels)
+        shown = _programs_rows(changes[:-1], recorder.own_work)
+        rows = shown.cumsum() - 1
+        self.levels = levels[shown]
+        self.stages = _stages([replace(mark, event=int(rows[mark.event])) for mark in marks], self.levels)
         self.peak_stage = max(self.stages, key=lambda stage: stage.peak_bytes).name
         self.steps, self.requested_bytes = recorder.steps, ledger.refused_bytes if seen.refusals else 0
 
@@ -176,6 +179,15 @@ class Timeline(View):
         at_peak = BarChart([Bar("at the peak", list(self.peak_split.items()))])
         panel.parts = [*panel.parts, at_peak, Note("The lines that held most:"), BarList(rows)]
         return panel
+
+
+def _programs_rows(changes: np.ndarray, own_work: list[range]) -> np.ndarray:
+    """Which rows to show. The events of `measure()` and `budget()` would be flat stretches in the plot."""
+    shown = np.ones(len(changes), dtype=bool)
+    for span in own_work:
+        rows = slice(span.start + 1, span.stop + 1)
+        shown[rows] = changes[rows].any(axis=1)
+    return shown
 
 
 def _split(level: np.ndarray) -> dict[str, int]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...errors import WillItFitError
+from ...torch_private import hide_from_dynamo
 from .. import state, torch_private
 from ..runtime import library
 from . import call, nested
@@ -102,7 +103,7 @@ def _wrap(name: str, key: str, supply_values: Callable[..., Any]) -> Kernel:
         finally:
             thread.in_operator = place
 
-    torch_private.hide_from_dynamo(wrapper)
+    hide_from_dynamo(wrapper)
     return wrapper
 
 

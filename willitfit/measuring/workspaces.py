@@ -5,8 +5,24 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..measuring import counters
+from . import counters
 from .tensors import address_of, cuda_tensors, live_instances
+
+
+def blocks_requested_at(
+    sizes_bytes: set[int], index: int, segments: list[dict[str, Any]] | None = None
+) -> dict[int, int]:
+    """The address and the size of each block, but the ballast, that was asked for at one of these sizes."""
+    ballast = counters.ballast_addresses(index)
+    return {
+        block["address"]: block["size"]
+        for segment in (torch.cuda.memory_snapshot() if segments is None else segments)
+        if segment["device"] == index
+        for block in segment["blocks"]
+        if block["state"] == "active_allocated"
+        and block["requested_size"] in sizes_bytes
+        and block["address"] not in ballast
+    }
 
 
 def cublas_workspaces(
@@ -19,16 +35,7 @@ def cublas_workspaces(
     """
     if torch.cuda.get_allocator_backend() != "native":
         return {}
-    sizes, ballast = torch_private.cublas_workspace_sizes(index), counters.ballast_addresses(index)
-    blocks = {
-        block["address"]: block["size"]
-        for segment in (torch.cuda.memory_snapshot() if segments is None else segments)
-        if segment["device"] == index
-        for block in segment["blocks"]
-        if block["state"] == "active_allocated"
-        and block["requested_size"] in sizes
-        and block["address"] not in ballast
-    }
+    blocks = blocks_requested_at(torch_private.cublas_workspace_sizes(index), index, segments)
     if blocks:
         in_use = _storage_starts(live_instances(torch.Tensor) if tensors is None else tensors)
         blocks = {address: size_bytes for address, size_bytes in blocks.items() if address not in in_use}
