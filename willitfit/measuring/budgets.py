@@ -74,8 +74,8 @@ def budget(size: int | float | str, *, device: counters.Device = None) -> Iterat
     ...     model(x).sum().backward()
 
     Past that, PyTorch raises its own `OutOfMemoryError`. As on a GPU of that size, it is reserved
-    bytes that run out, so a little less than `size` can be allocated. A budget inside another cap
-    can only tighten it. `device` chooses among several GPUs.
+    bytes that run out, so a little less than `size` can be allocated. cuBLAS's workspaces come on
+    top of it. A budget inside another cap can only tighten it. `device` chooses among several GPUs.
     """
     budget_bytes = parse_bytes(size)
     baseline.require_gpu()

@@ -45,14 +45,15 @@ def measure(*, settle: bool = True, device: counters.Device = None) -> Iterator[
     >>> step.peak_bytes, step.held_bytes
 
     The figures do not depend on what ran before, or on which tools are open round the block. First
-    garbage is collected, the libraries take their workspaces, the cache is emptied, and holes in it are
-    filled until the block ends (that filling shows in `torch.cuda.memory_allocated()` meanwhile, and in no
-    tool). Garbage is collected again at the end. With `settle=False` none of this happens, and the
+    garbage is collected, the cache is emptied, and holes in it are filled until the block ends. Garbage
+    is collected again at the end. The workspaces that cuBLAS takes once and keeps are left out; one that
+    cannot be, such as another stream's, gives a warning. With `settle=False` none of this happens, and the
     counters are read as they are. `device` chooses among several GPUs.
 
     Measurements nest. Resetting PyTorch's peak counter inside one hides nothing from it, and it erases
     nothing from `torch.cuda.max_memory_allocated()`. Inside a `budget`, holes that the budget's own code
-    has left are not filled, so measuring never changes what fits.
+    has left are not filled, so measuring never changes what fits. A tensor that lands in one may be
+    rounded differently, by up to 1 MiB, and reserves nothing new.
     """
     baseline.require_gpu()
     index = counters.index_of(device)

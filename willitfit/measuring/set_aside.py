@@ -23,6 +23,7 @@ from ..errors import WillItFitError
 from ..units import format_bytes
 from . import caps, counters, cublas_calls
 from .holes import SMALL_POOL_LIMIT_BYTES, fill_holes, segments_of
+from .tensors import no_collection
 from .workspaces import blocks_requested_at, cublas_workspaces
 
 
@@ -77,7 +78,7 @@ def _take(stream: torch.cuda.Stream, kind: Hashable, rehearse: Callable[[], None
     blocks = _open[stream]
     if key in _rehearsed or key in blocks.failed:
         return
-    with counters.own_work(index), torch.cuda.device(index):
+    with counters.own_work(index), torch.cuda.device(index), no_collection():
         with caps.lifted(index):
             shield = _fill(stream)
             before, reserved_bytes = _in_use(stream)
@@ -152,7 +153,7 @@ def warning_of_others(index: int) -> Iterator[None]:
     found = cublas_workspaces(index) if new else {}
     if size_bytes := sum(found.get(address, 0) for address in new):
         warnings.warn(
-            f"this measurement includes {format_bytes(size_bytes)} that looks like a cuBLAS workspace, made "
-            "on another stream or thread, or by an extension. To leave it out, run the code once first",
+            f"this measurement includes {format_bytes(size_bytes)} that looks like a cuBLAS workspace. PyTorch "
+            "makes one for each stream and thread, and keeps it: to leave it out, run the code once first",
             stacklevel=5,
         )
