@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .dynamo_private import hide_from_dynamo
+
 # Is given an operator, `args` and `kwargs`, and may return a context to enter round the call.
 Watcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any] | None]
 
@@ -109,16 +111,6 @@ def around_each_backward(context: Callable[[], Any]) -> Callable[[], None]:
             autograd._engine_run_backward = _plain_backward.pop()
 
     return remove
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """Dynamo compiles each Python frame that starts under `torch.compile`, even one that C++ calls.
-
-    `torch.compiler.disable` would import Dynamo, and would add a frame to every operator's call.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 class _Watched:

@@ -52,6 +52,17 @@ def test_the_virtual_gpu_does_not_know_measuring():
     assert offenders((PACKAGE / "virtual").rglob("*.py"), *above) == []
 
 
+def test_the_virtual_gpu_needs_no_module_that_may_be_importing_torch():
+    """It is installed in the middle of `import torch`, when the module that asked for torch is half made."""
+
+    def loads_torch(path):
+        return re.search(r"^(import|from) torch\b", path.read_text(), re.MULTILINE)
+
+    waiting = [f"willitfit.{path.stem}" for path in PACKAGE.glob("*.py") if loads_torch(path)]
+    assert "willitfit.torch_private" in waiting
+    assert offenders((PACKAGE / "virtual").rglob("*.py"), *waiting) == []
+
+
 def test_private_pytorch_calls_stay_in_their_place():
     def is_private(node):
         return isinstance(node, ast.Attribute) and re.fullmatch(
@@ -62,7 +73,7 @@ def test_private_pytorch_calls_stay_in_their_place():
     found = [
         (path.name, ast.unparse(node))
         for path in sources
-        if path.name != "torch_private.py"
+        if path.name not in ("torch_private.py", "dynamo_private.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if is_private(node)
     ]

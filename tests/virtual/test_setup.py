@@ -55,6 +55,11 @@ def test_one_line_each_time_and_torch_is_not_imported(setup):
     assert printed == f"Using a virtual Tesla T4 (14.56 GiB) with torch {machine.find_torch().version}.\n" * 2
 
 
+def test_a_tool_may_be_the_first_to_import_torch(setup):
+    after = "from willitfit import measure; import torch; print(torch.ones(3, device='cuda').sum().item())"
+    assert setup("quiet=True", after=after) == "3.0\n"
+
+
 def test_the_argument_wins_over_the_environment(setup):
     assert "virtual NVIDIA L4" in setup(WILLITFIT_GPU="L4")
     assert "virtual NVIDIA H100 80GB HBM3 (2.00 GiB)" in setup("'h100', '2GiB'", WILLITFIT_GPU="l4")

@@ -153,7 +153,7 @@ def warning_of_others(index: int) -> Iterator[None]:
     found = cublas_workspaces(index) if new else {}
     if size_bytes := sum(found.get(address, 0) for address in new):
         warnings.warn(
-            f"this measurement includes {format_bytes(size_bytes)} that looks like a cuBLAS workspace. PyTorch "
-            "makes one for each stream and thread, and keeps it: to leave it out, run the code once first",
+            f"this measurement includes {format_bytes(size_bytes)} that looks like a cuBLAS workspace. "
+            "PyTorch keeps one for each stream and thread: to leave it out, run the code once first",
             stacklevel=5,
         )

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ...dynamo_private import hide_from_dynamo
 from ...errors import WillItFitError
-from ...torch_private import hide_from_dynamo
 from .. import state, torch_private
 from ..runtime import library
 from . import call, nested
