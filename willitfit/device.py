@@ -222,7 +222,7 @@ def sizes_only() -> Iterator[None]:
 
 def values_skipped(*tensors: "Tensor") -> bool:
     """Whether any of these CUDA tensors holds, or was computed from, a result that was skipped."""
-    if not is_virtual():
+    if not tensors or not is_virtual():
         return False
     from .virtual.dispatch.host_views import is_skipped
 

@@ -60,6 +60,10 @@ def test_a_tool_may_be_the_first_to_import_torch(setup):
     assert setup("quiet=True", after=after) == "3.0\n"
 
 
+def test_no_values_were_skipped_before_torch_is_imported(setup):
+    assert setup("quiet=True", after="print(willitfit.values_skipped())") == "False\n"
+
+
 def test_the_argument_wins_over_the_environment(setup):
     assert "virtual NVIDIA L4" in setup(WILLITFIT_GPU="L4")
     assert "virtual NVIDIA H100 80GB HBM3 (2.00 GiB)" in setup("'h100', '2GiB'", WILLITFIT_GPU="l4")
