@@ -1,6 +1,7 @@
 """One measuring scope: no tool changes what another tool, or the program itself, reads."""
 
 import gc
+import itertools
 import random
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -209,6 +210,33 @@ def test_so_it_does_before_cublas_has_its_workspaces(read, earlier):
         names = [settling, *chance.choices(list(ROUND), k=chance.randint(0, 2))]
         chance.shuffle(names)
         assert under(names, []) == under([], names) == alone, names
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_with_tensors_of_any_size_the_requested_bytes_are_those_of_plain_pytorch(seed):
+    chance = random.Random(seed)
+    widths = [chance.randint(200, 2500) for _ in range(chance.randint(2, 6))]
+    batch_size = chance.randint(32, 2000)
+
+    def under(names):
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        with ExitStack() as outer:
+            for name in names:
+                outer.enter_context(ROUND[name]())
+            model = nn.Sequential(*(nn.Linear(*pair, device="cuda") for pair in itertools.pairwise(widths)))
+            optimizer = torch.optim.Adam(model.parameters())
+            model(torch.ones(batch_size, widths[0], device="cuda")).sum().backward()
+            optimizer.step()
+            stats = torch.cuda.memory_stats()
+        return stats["requested_bytes.all.peak"], stats["requested_bytes.all.current"]
+
+    plain = under([])
+    for settling in ("measure", "budget"):
+        names = chance.sample([settling, *chance.choices(list(ROUND), k=2)], 3)
+        assert under(names) == plain, names
 
 
 def test_only_the_allocators_own_rounding_differs_in_and_out_of_a_hole():
