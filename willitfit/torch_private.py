@@ -82,6 +82,13 @@ def snapshot() -> dict[str, Any]:
     return torch.cuda.memory._snapshot()
 
 
+def segments() -> list[dict[str, Any]]:
+    """What `torch.cuda.memory_snapshot()` returns. That function drops a reference to `True` at each call
+    (pytorch/pytorch#196366), so Python 3.11 aborts after some thousands of them.
+    """
+    return snapshot()["segments"]
+
+
 _around_backward: list[Callable[[], Any]] = []
 _plain_backward: list[Any] = []
 

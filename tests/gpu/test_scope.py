@@ -3,6 +3,7 @@
 import gc
 import itertools
 import random
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
@@ -293,6 +294,18 @@ def test_the_programs_own_peak_is_that_of_plain_pytorch(name):
             block(20 * MiB)
         assert torch.cuda.max_memory_allocated() == start_bytes + 40 * MiB
     assert torch.cuda.max_memory_allocated() == start_bytes + 40 * MiB
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="True has no reference count")
+@pytest.mark.parametrize("read", INNER)
+def test_no_tool_uses_up_the_references_that_keep_true_alive(read):
+    read()
+    gc.collect()
+    before = sys.getrefcount(True)
+    for _ in range(5):
+        read()
+    gc.collect()
+    assert sys.getrefcount(True) > before - 5
 
 
 def test_measuring_inside_a_budget_changes_nothing_that_fits():

@@ -30,3 +30,15 @@ def test_no_other_module_reads_or_resets_the_counters():
     ours = [path for path in sources if "templates" not in path.parts]
     users = {str(path.relative_to(ROOT)) for path in ours if any(uses(path.read_text()))}
     assert users - ALLOWED == set()
+
+
+def test_no_module_calls_the_snapshot_function_that_aborts_python():
+    """`torch_private.segments` has the reason."""
+    sources = [*(ROOT / "willitfit").rglob("*.py"), *(ROOT / "autograder").rglob("*.py")]
+    callers = [
+        path.name
+        for path in sources
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr == "memory_snapshot"
+    ]
+    assert callers == []

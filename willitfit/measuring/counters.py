@@ -304,7 +304,7 @@ def own_work(index: int) -> Iterator[None]:
 def _share(index: int, addresses: set[int]) -> Counter[Path]:
     """What these blocks add to each counter. They fill holes, so they add nothing to reserved memory."""
     share = Counter[Path]()
-    for segment in torch.cuda.memory_snapshot() if addresses else []:
+    for segment in torch_private.segments() if addresses else []:
         for block in segment["blocks"]:
             if segment["device"] == index and block["address"] in addresses:
                 amounts = {"allocation": 1, "active": 1, "requested_bytes": block["requested_size"]}

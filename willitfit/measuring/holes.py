@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..units import MiB
 
 SMALL_POOL_LIMIT_BYTES = MiB  # the allocator serves requests up to this size from a pool of their own
@@ -12,7 +13,7 @@ SMALL_POOL_LIMIT_BYTES = MiB  # the allocator serves requests up to this size fr
 def segments_of(stream: torch.cuda.Stream) -> list[dict[str, Any]]:
     return [
         segment
-        for segment in torch.cuda.memory_snapshot()
+        for segment in torch_private.segments()
         if (segment["device"], segment["stream"]) == (stream.device.index, stream.cuda_stream)
     ]
 

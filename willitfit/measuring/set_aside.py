@@ -88,7 +88,7 @@ def _take(stream: torch.cuda.Stream, kind: Hashable, rehearse: Callable[[], None
                 _rehearsed.add(key)
             except (RuntimeError, WillItFitError):  # the GPU is full, or the real call will fail too
                 blocks.failed.add(key)
-            if len(segments_of(stream)) == len(torch.cuda.memory_snapshot()):  # or other streams lose theirs
+            if len(segments_of(stream)) == len(torch_private.segments()):  # or other streams lose theirs
                 torch.cuda.empty_cache()
             blocks.ballast.enter_context(counters.ballast(index, lambda: _fill(stream)))
             after, reserved_after_bytes = _in_use(stream)

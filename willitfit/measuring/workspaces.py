@@ -16,7 +16,7 @@ def blocks_requested_at(
     ballast = counters.ballast_addresses(index)
     return {
         block["address"]: block["size"]
-        for segment in (torch.cuda.memory_snapshot() if segments is None else segments)
+        for segment in (torch_private.segments() if segments is None else segments)
         if segment["device"] == index
         for block in segment["blocks"]
         if block["state"] == "active_allocated"

@@ -4,9 +4,9 @@ import contextlib
 from collections import Counter, deque
 from typing import Any
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .. import torch_private
 from ..measuring import counters
 from ..tools.epochs import leak_bytes
 from ..tools.timeline.source_lines import Source, responsible, short_name
@@ -56,7 +56,7 @@ class GrowthWatch:
         """The bytes in use on each card, by the line that allocated them."""
         self._surveys += 1
         sizes_bytes = Counter[tuple[int, Source]]()
-        for segment in torch.cuda.memory_snapshot():
+        for segment in torch_private.segments():
             for block in segment["blocks"]:
                 if block["state"] == "active_allocated":
                     source = responsible((each["filename"], each["line"]) for each in block.get("frames", ()))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_private
 from ..display.barcharts import Bar, BarChart
 from ..display.panel import Note, Panel, View, measured_panel
 from ..measuring import baseline, counters
@@ -140,7 +141,7 @@ def _blocks(segment: dict[str, Any], workspaces: Container[int]) -> list[Block]:
 def _segments(workspaces: Container[int] = ()) -> list[Segment]:
     return [
         Segment(segment["segment_type"], _blocks(segment, workspaces), segment["is_expandable"])
-        for segment in sorted(torch.cuda.memory_snapshot(), key=lambda segment: segment["address"])
+        for segment in sorted(torch_private.segments(), key=lambda segment: segment["address"])
         if segment["device"] == torch.cuda.current_device()
     ]
 
