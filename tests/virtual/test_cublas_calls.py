@@ -2,13 +2,13 @@
 
 import gc
 import itertools
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from willitfit import MiB, measure, torch_private
+from willitfit import MiB, WillItFitError, measure, torch_private
 from willitfit.measuring import counters
 
 
@@ -24,13 +24,15 @@ def forward_and_backward(operator, sample):
 
 
 def workspace_bytes(operator, sample, tool):
+    """The workspaces are what PyTorch frees when it is asked to clear them."""
     torch._C._cuda_clearCublasWorkspaces()
-    start_bytes = counters.requested_bytes()
     with tool() as measured:
         forward_and_backward(operator, sample)
     torch_private.wait_for_autograd()
     gc.collect()
-    return counters.requested_bytes() - start_bytes, measured
+    held_bytes = counters.requested_bytes()
+    torch._C._cuda_clearCublasWorkspaces()
+    return held_bytes - counters.requested_bytes(), measured
 
 
 @pytest.mark.slow
@@ -49,6 +51,8 @@ def test_each_operator_takes_the_workspaces_of_plain_pytorch_and_no_measurement_
                 try:
                     plain_bytes, _ = workspace_bytes(operator, sample, nullcontext)
                 except Exception:  # benchmarks/virtual_op_db.py judges what the virtual GPU refuses
+                    with suppress(WillItFitError):  # the next kernel reports a refused launch once more
+                        torch.zeros(1, device="cuda")
                     continue
                 measured_bytes, measured = workspace_bytes(operator, sample, measure)
                 compared.add(operator.full_name)
