@@ -91,6 +91,11 @@ def test_the_root_leads_to_the_landing_page(tab):
     expect(tab.locator("article h1")).to_contain_text("Will It Fit?")
 
 
+def test_the_root_names_an_icon_so_that_no_browser_guesses_one(site):
+    (icon,) = re.findall(r'rel="icon" href="([^"]+)"', (site / "index.html").read_text())
+    assert (site / icon).is_file()
+
+
 def test_an_answer_unfolds_by_mouse_and_by_keyboard(tab):
     tab.goto("book/start-here.html")
     answer = tab.locator("details.answer").first
