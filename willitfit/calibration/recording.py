@@ -70,10 +70,11 @@ def _run(queue: list[Job], card: Card | None, deadline: float, record: Record, p
                 del record.unfinished[message.name]
             if message.out_of_time:
                 cut_short.append(message.name)
-            print(f"  {message.name}: {message.problem or 'done'}", flush=True)
         elif all(message.key != result.key for result in record.results):
             record.results.append(message)
         record.save(path)
+        if isinstance(message, Ended):  # only now, so that an interruption loses nothing that was announced
+            print(f"  {message.name}: {message.problem or 'done'}", flush=True)
     return [job for job in queue if job.kind == "lab" and job.name in cut_short]
 
 
