@@ -105,14 +105,22 @@ def trials(
                     queue[:0] = trial_answers.disguises(question, answer, label=figure.label, capped=capped)
 
 
-def extreme_trials(master: Master, only: str | None = None) -> Iterator[Trial]:
-    """Any secret must suit the reference solutions, so try them at both ends of the hidden sizes' ranges."""
+def size_trials(master: Master, only: str | None = None, secrets: int = 0) -> Iterator[Trial]:
+    """Any secret must suit the reference solutions, so try them across the hidden sizes' ranges.
+
+    Both ends of a range tend to be round numbers, which the allocator does not round up. So the size after
+    the lowest is tried too, and then the sizes of `secrets` made-up secrets.
+    """
+    places = {"lowest": 0, "second lowest": 1, "highest": -1}
     names = [
         q.name for q in master.questions if only in (None, q.name) and "secret_size" in source_of(q.test)
     ]
     with Bench(master) as bench:
         for name in names:
-            yield from bench.try_extreme_sizes(name)
+            for words, place in places.items():
+                yield bench.try_sizes(name, f"at the {words} hidden sizes", place=place)
+            for seed in range(secrets):
+                yield bench.try_sizes(name, f"with --shuffle {seed}", key=str(seed))
 
 
 class Bench:
@@ -150,14 +158,13 @@ class Bench:
             answer = question.answer | {"source": solutions.get(question.name, source_of(question.answer))}
             self._questions[question.name], self._clean[question.name] = replace(question, answer=answer), []
 
-    def try_extreme_sizes(self, name: str) -> Iterator[Trial]:
-        reference = trial_answers.reference(self._questions[name])
-        for end, words in ((0, "lowest"), (-1, "highest")):
-            self._kernel.grading.sizes_end, self._clean[name] = end, []
-            trial = self.try_answer(reference)
-            self._kernel.grading.sizes_end, self._clean[name] = None, []
-            description = f"{reference.description}, at the {words} hidden sizes"
-            yield replace(trial, answer=replace(reference, description=description))
+    def try_sizes(self, name: str, words: str, *, place: int | None = None, key: str = "") -> Trial:
+        """The reference answer, with the hidden sizes at a `place` in their ranges or drawn from a `key`."""
+        reference, grading = trial_answers.reference(self._questions[name]), self._kernel.grading
+        grading.sizes_place, grading.sizes_key, self._clean[name] = place, key, []
+        trial = self.try_answer(reference)
+        grading.sizes_place, grading.sizes_key, self._clean[name] = None, self._sizes_key, []
+        return replace(trial, answer=replace(reference, description=f"{reference.description}, {words}"))
 
     def try_answer(self, answer: TrialAnswer) -> Trial:
         question, clean = self._questions[answer.question], self._clean[answer.question]

@@ -179,7 +179,7 @@ check("linear batchnorm relu dropout linear", rows=32_768, width=1024)
 check("linear sigmoid leaky linear leaky", rows=32_768, width=1024)
 ### BEGIN HIDDEN TESTS
 check(
-    "linear dropout gelu dropout relu batchnorm", rows=lab.secret_size(16_384, 40_960, step=2048), width=1536
+    "linear dropout gelu dropout relu batchnorm", rows=lab.secret_size(16_384, 65_536, step=4096), width=1536
 )
 check(
     "linear linear leaky sigmoid dropout dropout", rows=lab.secret_size(40_960, 81_920, step=2048), width=768

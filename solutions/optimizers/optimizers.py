@@ -191,7 +191,7 @@ check([2048, 4096, 1024], torch.float32, frozen=[])
 check([4096, 1024, 4096, 2048], torch.float16, frozen=["0.weight", "0.bias"])
 ### BEGIN HIDDEN TESTS
 check([1024, 3072, 2048, 512, 4096], torch.float64, frozen=["0.bias", "2.weight", "6.weight", "6.bias"])
-check([lab.secret_size(2048, 8192, step=512) for _ in range(3)], torch.float32, frozen=[])
+check([lab.secret_size(2048, 8192, step=1024) for _ in range(3)], torch.float32, frozen=[])
 ### END HIDDEN TESTS
 
 # %% [markdown]

@@ -38,8 +38,16 @@ def test_verify(name):
     assert len(measured) >= share * len(master.questions), "most questions are decided by memory"
 
 
+@pytest.mark.parametrize(
+    ("name", "question"), [("activations", "predict_kept"), ("optimizers", "predict_state_bytes")]
+)
+def test_no_hidden_size_lets_the_allocators_rounding_fail_a_right_prediction(name, question):
+    trials = list(verify.size_trials(course.load_master(ROOT, name), question, secrets=5))
+    assert [trial.problem for trial in trials] == [""] * 8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", course.lab_names(ROOT))
 def test_the_solutions_pass_with_any_secret(name):
-    trials = verify.extreme_trials(course.load_master(ROOT, name))
+    trials = verify.size_trials(course.load_master(ROOT, name), secrets=5)
     assert [(t.answer.question, t.answer.description, t.problem) for t in trials if t.problem] == []

@@ -18,7 +18,7 @@ from ..measuring import counters
 class Grading:
     variant: dict[str, Any] = field(default_factory=dict)  # becomes `Lab.variant`
     sizes_key: str = ""  # from the instructor's secret; `Lab.secret_size` draws from it
-    sizes_end: int | None = None  # `verify` tries the ends of each range too: 0 is the lowest, -1 the highest
+    sizes_place: int | None = None  # an index into the range of each hidden size, for `verify`
     cap_scale: float = 1.0  # `verify` moves the cap of `assert_fits`, to show that no verdict is a near thing
     own_folders: tuple[str, ...] = ()  # the grader's code, of which no student is shown a line
     inside_an_answer: Callable[[], bool] = bool  # a comparison that an answer makes is not the test's

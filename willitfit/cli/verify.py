@@ -19,6 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="try the answers in a random order, with other hidden sizes",
     )
     parser.add_argument(
+        "--secrets",
+        type=int,
+        default=0,
+        metavar="N",
+        help="also try the reference answers with the hidden sizes of N other secrets",
+    )
+    parser.add_argument(
         "--variants", type=int, default=200, metavar="N", help="of a personal lab, to try (default: 200)"
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="show each answer, and what it was told")
@@ -30,8 +37,9 @@ def run(args: argparse.Namespace) -> int:
 
     from ..device import setup
 
-    if args.variants < 0:
-        raise WillItFitError("--variants must be 0 or more")
+    for option, count in ("--variants", args.variants), ("--secrets", args.secrets):
+        if count < 0:
+            raise WillItFitError(f"{option} must be 0 or more")
     masters = [course.load_master(args.course, name) for name in course.chosen_labs(args.course, args.labs)]
     setup(args.gpu)
     from willitfit_grader.authoring import verify
@@ -43,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         own = keys.keys_of(args.course, master.name)
         options = {"seed": args.shuffle, "only": args.question, "traces": args.verbose}
         trials = verify.trials(master, **options, sizes_key=keys.sizes_key([own]) if own else "")
-        for trial in itertools.chain(trials, verify.extreme_trials(master, args.question)):
+        for trial in itertools.chain(trials, verify.size_trials(master, args.question, args.secrets)):
             answer = trial.answer
             title = f"{answer.question}, {'right' if answer.right else 'wrong'} ({answer.description})"
             right += answer.right and trial.passed

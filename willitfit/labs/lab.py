@@ -110,8 +110,8 @@ class Lab:
         if step < 1 or not (sizes := range(low, high + 1, step)):
             raise WillItFitError(f"there is no size from {low} to {high} in steps of {step}")
         self._sizes_drawn += 1
-        if (end := grading.current().sizes_end) is not None:
-            return sizes[end]
+        if (place := grading.current().sizes_place) is not None:
+            return sizes[place % len(sizes)]
         drawn = keyed_digest(grading.current().sizes_key, f"{self._question} {self._sizes_drawn}")
         return sizes[int(drawn, 16) % len(sizes)]
 
