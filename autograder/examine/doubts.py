@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from willitfit.checks.comparisons import holds
+from willitfit._support.comparisons import holds
 from willitfit.units import MiB, format_bytes
 
 from . import same_code

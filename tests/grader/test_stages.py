@@ -1,5 +1,14 @@
 """The grader runs one way. import-linter holds its imports to that, and this its data."""
 
+import subprocess
+import sys
+
+
+def test_only_the_kernels_pay_for_importing_torch():
+    code = "import sys, willitfit_grader.grade, willitfit_grader.results.publish\n"
+    code += "assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
 
 def test_publishing_changes_no_record(quick_grade, put, right, tmp_path, monkeypatch):
     from willitfit_grader.batch import Batch

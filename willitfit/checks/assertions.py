@@ -13,12 +13,12 @@ from typing import Any, Literal
 
 import torch
 
+from .._support.comparisons import holds
 from ..measuring.budgets import budget, room_bytes
 from ..measuring.measurement import Measurement, measure
 from ..units import format_bytes, parse_bytes
 from . import alive, causes, grading, observations
 from .closeness import differences, plain_number
-from .comparisons import holds
 
 Relation = Literal["at most", "at least", "equal", "fits"]
 _MISTAKE_TOLERANCE = 0.05  # for a measured size, which the allocator rounds

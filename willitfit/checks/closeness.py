@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._support.comparisons import holds
 from ..device import values_skipped
 from ..errors import WillItFitError
 from . import causes
-from .comparisons import holds
 
 
 class Difference(NamedTuple):
