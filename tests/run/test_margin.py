@@ -23,6 +23,7 @@ def with_spare(spare_bytes, card="t4", ranks=1, **internal):
     run = replace(run, total_bytes=card.total_bytes, peak_allocated_bytes=peak, peak_reserved_bytes=peak)
     lines = [PeakLine("train.py", 1, "", "activations", 2 * GiB, 2, "")]
     gpus = [GpuFigures(0, peak, peak, 0, {})]
+    run = replace(run, peak_split_bytes={"parameters": peak - 2 * GiB, "activations": 2 * GiB})
     return judged(replace(run, gpus=gpus, lines=lines, internal=Internal(card=card, **internal)))
 
 
@@ -42,6 +43,35 @@ def test_each_unknown_makes_a_small_margin_tight(facts, cause):
     run = with_spare(400 * MiB, **facts)
     assert run.fits and run.tight and cause in run.verdict
     assert "tight" in as_text(Report(run)).splitlines()[2]
+
+
+# On a T4 the first four blocks just fit in the cache, and the kept one reuses the first one's segment. On a
+# slightly smaller card the cache is emptied for the fourth, whose segment the kept block then pins.
+LUCKY = """
+    import torch
+    {}
+    def block(mib):
+        return torch.empty(mib * 2**20, dtype=torch.uint8, device="cuda")
+    for mib in (100, 4000, 4600, 6000):
+        block(mib)
+    kept = block(100)
+    block(9000)
+"""
+SMALLER = ("--memory", str(CARDS["t4"].total_bytes - 200 * MiB))
+
+
+def test_a_fit_that_rests_on_a_lucky_placement_is_tight_with_a_third_of_the_card_spare(run):
+    assert run(LUCKY.format(""), *SMALLER).report["fits"] is False
+    ran = run(LUCKY.format(""))
+    assert ran.report["peak_allocated_bytes"] < 2 / 3 * ran.report["total_bytes"]
+    assert (ran.report["fits"], ran.report["tight"]) == (True, True) and ran.says("expandable_segments:True")
+
+
+def test_expandable_segments_need_no_such_luck(run):
+    source = LUCKY.format("torch._C._accelerator_setAllocatorSettings('expandable_segments:True')")
+    source += "    block(12_000)"
+    for ran in run(source), run(source, *SMALLER):
+        assert (ran.report["fits"], ran.report["tight"]) == (True, False) and not ran.says("expandable_seg")
 
 
 def test_a_failure_is_tight_only_if_the_tensors_would_fit():

@@ -125,6 +125,7 @@ def _with_counters(run: Run, watch: "Watch") -> Run:
 def _with_card(run: Run) -> Run:
     """The script may have chosen among several cards, and may have set itself a cap."""
     from ...measuring import counters
+    from ...torch_private import allocator_settings
 
     torch, index = sys.modules["torch"], run.gpu_index
     card = torch.cuda.get_device_properties(index)
@@ -139,6 +140,7 @@ def _with_card(run: Run) -> Run:
             run.internal,
             card=run.internal.card or _nearest_card(card),
             had_alloc_retries=is_native and bool(counters.retries(index) or run.refused_requests),
+            has_expandable_segments=is_native and "expandable_segments:True" in allocator_settings(),
         ),
     )
 

@@ -3,6 +3,7 @@
 from ...tools.explain.oom_figures import is_fragmented
 from ...units import format_bytes
 from .known_allocations import HOLDERS, named_split
+from .margin import is_safe_with_expandable_segments
 from .run import Run
 
 WORTH_SHARE = 0.15  # a smaller part of the peak is not worth a change to the script
@@ -27,6 +28,7 @@ _INFERENCE = _TRAINING | {
     "parameters": "Load the weights in half precision, and delete any second copy such as a checkpoint "
     "(chapter 9).",
 }
+_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation (chapter 10)."
 _NO_GRAPH = (
     "No graph is being saved there, so they are the tensors of one forward pass. Use a smaller batch for "
     "evaluation or inference, or a shorter sequence (chapters 9 and 12)."
@@ -56,6 +58,8 @@ def advise(run: Run, *, trains: bool = False, beside_measured_changes: bool = Fa
     advice += [sentence for kind, sentence in for_split.items() if kind in HOLDERS]
     if run.outcome == "out of memory":
         advice += _for_a_refusal(run)
+    elif run.tight and is_safe_with_expandable_segments(run):
+        advice.append(f"The tensors have room, and only the gaps between them make it tight. {_EXPANDABLE}")
     advice += [sentence for kind, sentence in for_split.items() if kind not in HOLDERS]
     not_tried = "(Not tried, except for the changes above.)" if beside_measured_changes else "(Not tried.)"
     return [f"{sentence} {not_tried}" for sentence in advice[:SHOWN]]
@@ -76,8 +80,7 @@ def _for_a_refusal(run: Run) -> list[str]:
     if is_fragmented(run.requested_bytes, allocated_bytes, reserved_bytes, run.room_bytes):
         return [
             f"{format_bytes(reserved_bytes - allocated_bytes)} was reserved but not in use when {request} "
-            "was refused. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True against fragmentation "
-            "(chapter 10)."
+            f"was refused. {_EXPANDABLE}"
         ]
     return []
 

@@ -5,6 +5,7 @@ or turns a "fits" into a "does not fit". A run that leaves less room than their 
 card or a value is recommended only if it is not.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...units import MiB
@@ -15,8 +16,7 @@ CONTEXT_BYTES = 512 * MiB  # the contexts that are known run from 118 to 768 MiB
 NCCL_BYTES = 1536 * MiB
 # The allocator chooses between equal free blocks by their addresses, which a real driver orders otherwise.
 PLACEMENT_SHARE = 0.01
-# Once it has had to give its cache back, what is stuck in partly used segments decides, and that is chance.
-SQUEEZED_SHARE = 0.15
+SQUEEZED_SHARE = 0.15  # the least that is allowed for gaps, where the allocator has to give its cache back
 # The virtual GPU has kept 2.6 times what cuDNN keeps for an LSTM, and lacks cuDNN's workspace for it.
 RNN_FACTOR = 3
 
@@ -45,18 +45,36 @@ class Margin(NamedTuple):
 
 def margin_of(run: Run) -> Margin:
     """A run is safe if all that it reserved fits with room to spare, or else if its tensors do by far."""
-    margins = [Margin(run.room_bytes - run.peak_allocated_bytes, _allowances(run, SQUEEZED_SHARE))]
+    peak_bytes = run.peak_allocated_bytes
+    margins = [Margin(run.room_bytes - peak_bytes, _allowances(run, _stuck_bytes(run)))]
     if not run.internal.had_alloc_retries:
-        margins.append(Margin(run.room_bytes - run.most_reserved_bytes, _allowances(run, PLACEMENT_SHARE)))
+        allowances = _allowances(run, int(PLACEMENT_SHARE * peak_bytes))
+        margins.append(Margin(run.room_bytes - run.most_reserved_bytes, allowances))
     return max(margins, key=lambda margin: margin.slack_bytes)
 
 
-def _allowances(run: Run, share: float) -> list[Allowance]:
+def _stuck_bytes(run: Run) -> int:
+    """What may be stuck in partly used segments, once the allocator has had to give its cache back.
+
+    Which segments those are is chance, so a run that went well proves little. A small tensor can land in the
+    segment that a large one has left, and keep all of it from going back. That segment may be as large as the
+    part of the peak that comes and goes. Expandable segments go back page by page, and are spared this.
+    """
+    least_bytes = int(SQUEEZED_SHARE * run.peak_allocated_bytes)
+    return least_bytes if run.internal.has_expandable_segments else max(least_bytes, _passing_bytes(run))
+
+
+def is_safe_with_expandable_segments(run: Run) -> bool:
+    internal = replace(run.internal, has_expandable_segments=True)
+    return margin_of(replace(run, internal=internal)).slack_bytes >= 0
+
+
+def _allowances(run: Run, placement_bytes: int) -> list[Allowance]:
     internal, found = run.internal, []
     if internal.unsettled_bytes:
         found.append(Allowance("further fragmentation", internal.unsettled_bytes))
     if run.virtual:
-        found.append(Allowance("another placement of the blocks", int(share * run.peak_allocated_bytes)))
+        found.append(Allowance("another placement of the blocks", placement_bytes))
         found += _outside_the_allocator(run)
         # A workspace is seldom larger than the largest tensor that its operator works on.
         tensor_bytes = max((line.size_bytes // max(1, line.count) for line in run.lines), default=0)

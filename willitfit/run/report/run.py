@@ -96,6 +96,7 @@ class Internal:
     caught_errors: int = 0  #: out-of-memory errors that reached the script
     had_children: bool = False  #: whether it started processes that may have used the GPU
     had_alloc_retries: bool = False  #: whether the allocator ever had to give its cache back to find room
+    has_expandable_segments: bool = False
     was_interrupted: bool = False  #: by Ctrl-C
     stepped_by_hand: bool = False  #: its steps were not those of a `torch.optim` optimizer
     provisos: list[str] = field(default_factory=list)  #: further conditions on a fit, to follow "but only"
