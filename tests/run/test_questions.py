@@ -42,6 +42,17 @@ def test_the_largest_value_fits_and_the_next_does_not(run, size, check, expected
     assert not fits[expected + 1] and len(fits) < 20 and ran.says(f"with {expected}: fits")
 
 
+def test_the_safe_value_is_near_the_first_tight_one_where_the_margin_leaps(run):
+    source = """
+        import sys, torch
+        for share in (1, 2):  # the first block's segment has to go back once both no longer fit
+            torch.empty(int(sys.argv[1]) * share * 2**24, dtype=torch.uint8, device="cuda")
+    """
+    report = run(source, "--largest", arguments=["{}"]).report
+    both_fit = 14_794 // 48
+    assert report["largest"] == 14_794 // 32 and 0.93 * both_fit < report["largest_safe"] <= both_fit
+
+
 @pytest.mark.slow
 def test_the_largest_value_within_a_budget(run):
     assert largest(run, "n * 2**26", "--budget", "1GiB").report["largest"] == 16

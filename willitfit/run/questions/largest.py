@@ -17,7 +17,7 @@ PLACE = "{}"
 FIRST_VALUES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 224, 256, 384, 512, 768, 1024)
 LEAP = 16  # a value is never more than this many times one that fits, which protects the host
 HIGHEST, HIGHEST_IF_LEVEL = 2**40, 2**20
-SAFE_TRIES = 3
+SAFE_TRIES, SAFE_WITHIN = 5, 0.05  # a safe value this near to a tight one is good enough
 
 
 class _ValueSearch:
@@ -50,21 +50,21 @@ class _ValueSearch:
                 share = 1 / 2
 
     def safe_value(self) -> int | None:
-        """A value near `low` that was run and is not tight."""
-        tight = self.low
-        for attempt in range(SAFE_TRIES if self.runs[tight].tight else 0):
+        """A value that was run and is not tight, near the least one above it that is."""
+        for _ in range(SAFE_TRIES):
             safe = self._highest_safe() or 0
+            tight = min((value for value, _ in self._fitting() if value > safe), default=safe)
+            if tight - safe <= SAFE_WITHIN * tight:
+                break
             short_bytes = -margin_of(self.runs[tight]).slack_bytes
             ample_bytes = margin_of(self.runs[safe]).slack_bytes if safe else self.runs[tight].room_bytes
-            # On the line between the two, and further below it after each miss.
-            drop = (tight - safe) * short_bytes / (short_bytes + ample_bytes) * 1.25 * 2**attempt
-            value = (tight - math.ceil(drop)) // self._stride * self._stride
-            if value <= safe:
+            # A little below where the line between the two crosses zero. The margin leaps once the allocator
+            # has to give its cache back, and that line would then lead far too low, so halve instead.
+            share = min(1.25 * short_bytes / (short_bytes + ample_bytes), 0.5)
+            value = (tight - math.ceil(share * (tight - safe))) // self._stride * self._stride
+            if value <= safe or value in self.runs:
                 break
-            run = self.runs[value] = self.runs.get(value) or self._run(value)
-            if not run.tight:
-                break
-            tight = value
+            self.runs[value] = self._run(value)
         return self._highest_safe()
 
     def _highest_safe(self) -> int | None:
