@@ -200,7 +200,8 @@ const explainError = (() => {
     const { requested, total, allocated, cached, allowed, backend } = message, free = freeBytes(message);
     if (backend === "host") return finding("host", say("host"), all("less_ram", "more_ram"));
     if (requested > (total || limits.large_gpu_bytes)) return oneRequest(message);
-    const refusedThoughFree = requested && free >= requested + limits.segment_slack_bytes;
+    const isFull = free <= limits.full_share * total;
+    const refusedThoughFree = requested && !isFull && free >= requested + limits.segment_slack_bytes;
     const farFromFull = limits.arc_limit_bytes <= requested && requested < (1 - limits.notable_share) * free;
     if (words.includes("largerthan4gb") || (backend === "xpu" && farFromFull && !allowed)) {
       return finding("allocation limit", say("arc_limit"), all("under_4_gib"));

@@ -71,6 +71,7 @@ EXPECTED = {
     "ends_in_linear": ("too big", 496 * MiB),
     "large_request_tipped": ("too big", 18.56 * GiB),
     "cut_after_own_process": ("unknown", 4 * GiB),
+    "full_with_a_little_free": ("too big", 20 * MiB),
 }
 # What the report's thread found, which the diagnosis has to name.
 NAMED = {

@@ -15,6 +15,7 @@ from .oom_texts import MONITORS, say
 
 NOTABLE_SHARE = 0.1
 TIPPING_SHARE = 0.02  # if the request or the cache is smaller, curing fragmentation only delays the error
+FULL_SHARE = 0.005  # a driver may refuse to hand out the last of a GPU's memory, though it reports it as free
 ALIKE_SHARE = 0.35  # ranks that run the same code differ by no more than this
 LARGEST_CONTEXT_BYTES = int(1.5 * GiB)  # contexts reached 1.3 GiB before CUDA loaded kernels lazily
 SEGMENT_SLACK_BYTES = 20 * MiB  # a request can need a new segment this much larger than itself
@@ -216,7 +217,8 @@ def judge(message: Message, words: str, ballast: int = 0) -> Finding:
         return Finding("host", say("host"), _all("less_ram", "more_ram"))
     if requested and requested > (total or LARGE_GPU_BYTES):
         return _one_request(requested, total)
-    refused_though_free = bool(requested and free and free >= requested + SEGMENT_SLACK_BYTES)
+    is_full = (free or 0) <= FULL_SHARE * (total or 0)
+    refused_though_free = bool(requested and not is_full and (free or 0) >= requested + SEGMENT_SLACK_BYTES)
     far_from_full = requested and ARC_LIMIT_BYTES <= requested < (1 - NOTABLE_SHARE) * (free or 0)
     if "largerthan4gb" in words or (message.backend == "xpu" and far_from_full and not message.allowed_bytes):
         return Finding("allocation limit", say("arc_limit"), _all("under_4_gib"))
