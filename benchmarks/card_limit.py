@@ -1,13 +1,10 @@
-"""Does the virtual RTX 4090 end on the batch size that a real one did? docs/fidelity.md has the results.
+"""Does a virtual card end on the batch size that a real one did? docs/fidelity.md has the results.
 
 timm (huggingface/pytorch-image-models) publishes the batch size at which each of its models ran, after
-stepping down from 1,024 at every error. This replays that procedure. It needs the table
-`results/benchmark-infer-amp-nchw-pt291-cu128-4090.csv` from timm's repository,
-and timm 1.0.24, which is of the same date:
+stepping down from 1,024 at every error. This replays that procedure. It needs a table from timm's repository,
+such as `results/benchmark-infer-amp-nchw-pt291-cu128-4090.csv`, and timm 1.0.24, which is of the same date:
 
-    python benchmarks/card_limit.py TABLE.csv [--seed N] [--skip N] [--count N] [--verdicts]
-
-Only rows below 1,024 are drawn, one from each family, since the others never came near the card's limit.
+    python benchmarks/card_limit.py TABLE.csv --fast-norm --reparam --verdicts
 
 The table comes from torch 2.9.1, whose autocast kept its float16 copies of the weights in inference mode.
 Later releases keep them only under `no_grad` (pytorch/pytorch#165068), so that is what the replay uses.
@@ -15,45 +12,27 @@ Later releases keep them only under `no_grad` (pytorch/pytorch#165068), so that 
 
 import argparse
 import copy
-import csv
-import json
-import random
-import re
-import subprocess
 import sys
-import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from timm_table import FIRST_BATCH, Row, draw, parser_for, trials_of
 
 import willitfit
 from willitfit._support.forks import ChildFailed, in_child
+from willitfit.run.job import Job
+from willitfit.run.questions.required_memory import with_room
+from willitfit.run.questions.settled_trials import SettledTrials
+from willitfit.run.report.margin import is_near_miss
 from willitfit.units import format_bytes
 
-CARD = "rtx4090"
-BATCHES = sorted({1, *(factor * 2**power for factor in (2, 3) for power in range(9)), 1024}, reverse=True)
-MOST_PASSES = 60  # timm's ten to warm up, and fifty that it times
-
-ONE_BATCH = """\
-import timm, torch
-torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
-with torch.device("meta"):
-    model = timm.create_model({name!r})
-model.to_empty(device="cuda").eval()
-with torch.no_grad():
-    images = torch.randn({batch}, 3, {side}, {side}, device="cuda")
-    for _ in range(4):
-        with torch.autocast("cuda"):
-            model(images)
-"""
-
-
-class Row(NamedTuple):
-    name: str
-    side: int
-    batch: int
+TARGET_SHARE = 0.8
+BATCHES = sorted({1, *(factor * 2**power for factor in (2, 3) for power in range(9)), FIRST_BATCH})[::-1]
+MOST_PASSES = 50  # timm's ten to warm up, and forty that it times
+FLATLY_WRONG = "WRONG, AND NOT TIGHT"
 
 
 @dataclass
@@ -68,32 +47,14 @@ class Attempt:
         return f"{self.batch} {outcome}, with a peak of {format_bytes(self.peak_bytes)}. {self.error}"
 
 
-def draw(table: Path, seed: int) -> list[Row]:
-    """One row from each family, in a random order. A family is the letters that a name begins with."""
-    families: dict[str, list[Row]] = {}
-    with table.open(newline="") as file:
-        for line in csv.DictReader(file):
-            row = Row(line["model"], int(line["infer_img_size"]), int(line["infer_batch_size"]))
-            if row.batch < BATCHES[0]:
-                families.setdefault(re.split("[^a-z]", row.name.removeprefix("tf_"))[0], []).append(row)
-    rng = random.Random(seed)
-    rows = [rng.choice(sorted(families[family])) for family in sorted(families)]
-    rng.shuffle(rows)
-    return rows
-
-
-def step_down(row: Row) -> Iterator[Attempt]:
+def step_down(row: Row, args: argparse.Namespace) -> Iterator[Attempt]:
     """In timm's order, which decides what the cache holds: it empties the cache and loads the model again
     while the last attempt's model and images are still alive."""
-    import timm
     import torch
+    from timm_job import blank_model
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
-    try:
-        with torch.device("meta"):
-            blank = timm.create_model(row.name).eval()
-    except NotImplementedError:  # a few models compute something while they are built
-        blank = timm.create_model(row.name).eval()
+    blank = blank_model(row.name, fast_norm=args.fast_norm, reparam=args.reparam).eval()
     with willitfit.sizes_only():
         for batch in BATCHES:
             attempt = Attempt(batch)
@@ -128,43 +89,16 @@ def run_passes(model: Any, images: Any, attempt: Attempt) -> None:
         seen.append(layout)
 
 
-def verdict_of_run(row: Row, batch: int) -> dict[str, Any]:
-    """What `willitfit run` tells someone who tries this batch alone."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "infer.py").write_text(ONE_BATCH.format(name=row.name, side=row.side, batch=batch))
-        options = ["--gpu", CARD, "--sizes-only", "--json", "report.json", "infer.py"]
-        subprocess.run([sys.executable, "-m", "willitfit", "run", *options], cwd=folder, capture_output=True)
-        return json.loads(Path(folder, "report.json").read_text())
-
-
-def warm_up() -> None:
+def replay(rows: list[Row], args: argparse.Namespace) -> bool:
     """Everything that can be done before CUDA starts is done once, and each model gets a fork."""
-    willitfit.setup(CARD, quiet=True)
-    import timm
-    import torch
+    willitfit.setup(args.gpu, quiet=True)
+    from timm_job import blank_model
 
-    with torch.device("meta"):
-        timm.create_model("test_vit")  # the first meta tensors import much of torch
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("table", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--skip", type=int, default=0, help="leave out this many families, to get new ones")
-    parser.add_argument("--count", type=int, default=30)
-    parser.add_argument("--verdicts", action="store_true", help="ask `willitfit run` about each dispute")
-    args = parser.parse_args()
-    try:
-        families = draw(args.table, args.seed)
-    except (OSError, KeyError, ValueError) as error:
-        parser.error(f"{args.table} is not one of timm's inference tables: {error!r}")
-    rows = families[args.skip : args.skip + args.count]
-    warm_up()
+    blank_model("test_vit", fast_norm=False, reparam=False)  # the first meta tensors import much of torch
     ends = {}
     for row in rows:
         try:
-            attempts = list(in_child("fork", partial(step_down, row), None))
+            attempts = list(in_child("fork", partial(step_down, row, args), None))
         except ChildFailed as failure:
             print(f"{row.name}: no result, which counts as a miss: {failure}", flush=True)
             continue
@@ -177,24 +111,51 @@ def main() -> None:
     same = sum(end == row.batch for row, end in ends.items())
     above = sum(end > row.batch for row, end in ends.items())
     print(
-        f"\nOf {len(rows)} families (the table has {len(families)}), the virtual {CARD} ended on the real "
-        f"batch for {same}, above it for {above} and below it for {len(ends) - same - above}."
+        f"\nOf {len(rows)} families, the virtual {args.gpu} ended on the real batch for {same}, "
+        f"above it for {above} and below it for {len(ends) - same - above}."
     )
-    for row, end in ends.items():
-        if args.verdicts and end != row.batch:
-            report = verdict_of_run(row, max(end, row.batch))
-            print(f"{row.name} at {max(end, row.batch)}: {judge(report, end < row.batch)}", flush=True)
+    return same >= TARGET_SHARE * len(rows)
 
 
-def judge(report: dict[str, Any], really_ran: bool) -> str:
-    if report["fits"] is None:
+def judge(job: Job, really_ran: bool, trials: SettledTrials) -> str:
+    """How the verdict of `willitfit run` on one batch compares with what happened."""
+    run = trials.run("", job)
+    if run.fits is None:
         reading = "no verdict"
-    elif report["fits"] == really_ran:
-        reading = "right"
+    elif run.fits == really_ran:
+        reading = "right, and tight" if run.tight else "right"
     else:
-        reading = "wrong, and tight" if report["tight"] else "WRONG, AND NOT TIGHT"
-    return f"{reading}. {report['verdict']}"
+        is_tight = run.tight if run.fits else is_near_miss(run, trials.run("", with_room(job)))
+        reading = "wrong, and tight" if is_tight else FLATLY_WRONG
+    if not reading.startswith("right"):
+        print(f"{' '.join(job.arguments[:3])}: {reading}. {run.verdict}", flush=True)
+    return reading
+
+
+def ask_run(rows: list[Row], args: argparse.Namespace) -> bool:
+    """Ask about both batches of which the table tells: the one that ran, and the one before, which failed."""
+    flags = ["--cudnn-benchmark"]
+    flags += [flag for flag, given in (("--fast-norm", args.fast_norm), ("--reparam", args.reparam)) if given]
+    ran, failed = Counter[str](), Counter[str]()
+    with trials_of(rows[0].job(args.gpu, 1)) as trials:
+        for row in rows:
+            ran[judge(row.job(args.gpu, row.batch, *flags), True, trials)] += 1
+            larger = BATCHES[BATCHES.index(row.batch) - 1]
+            failed[judge(row.job(args.gpu, larger, *flags), False, trials)] += 1
+    print(f"`willitfit run` on the batches that ran: {dict(ran)}\nOn those that failed: {dict(failed)}")
+    return not (ran + failed)[FLATLY_WRONG]
+
+
+def main() -> int:
+    parser = parser_for(__doc__, count=60)
+    for flag in ("--fast-norm", "--reparam"):
+        parser.add_argument(flag, action="store_true", help="if timm's benchmark.py had it for this table")
+    parser.add_argument("--verdicts", action="store_true", help="also ask `willitfit run` about each row")
+    args = parser.parse_args()
+    rows = draw(args.table, args.seed)[: args.count]
+    are_verdicts_sound = not args.verdicts or ask_run(rows, args)
+    return not (replay(rows, args) and are_verdicts_sound)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -16,7 +16,7 @@ COLAB_PACKAGES := 'torch==2.11.*' ipython==7.34.0 ipykernel==6.17.1 matplotlib==
 # The last release that PyPI builds for CUDA 12.8, which some Colab images have.
 .venvs/torch-cuda12/.installed:
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet 'torch==2.10.*' $(TEST_PACKAGES) timm
+	$(@D)/bin/python -m pip install --quiet 'torch==2.10.*' $(TEST_PACKAGES) timm==1.0.24
 	touch $@
 
 # Delete the stamp file to look for a newer release.

@@ -7,6 +7,7 @@ import timm
 import torch
 
 torch.backends.cudnn.benchmark = True
+timm.layers.set_fast_norm()
 ROWS = [
     ("efficientnet_b4", 384, 512, 768),
     ("convnext_tiny", 384, 768, 1024),
@@ -20,9 +21,7 @@ ROWS = [
 
 
 def attempt(name, side, batch):
-    with torch.device("meta"):
-        net = timm.create_model(name, global_pool="fast")
-    net.to_empty(device="cuda").eval()
+    net = timm.create_model(name).cuda().eval()
     images = torch.randn(batch, 3, side, side, device="cuda")
     # The source makes 60 passes, and a later one can fail in the cache that the first has left. Its torch
     # kept autocast's copies of the weights in inference mode, as later releases do only under no_grad.
