@@ -12,6 +12,7 @@ page: $(VENV)
 	$(BIN)/python book/_ext/preview.py $(PAGE)
 
 # Measures the calculator's data again, and then the runs that its tests compare with. See docs/calculator.md.
+# Not with `-m`: a watched run takes over `__main__`, where the workers would then miss their functions.
 calculator: .venvs/libraries/.installed
-	PYTHONPATH=book/_ext .venvs/libraries/bin/python -m calculator_data.build
-	PYTHONPATH=book/_ext .venvs/libraries/bin/python -m calculator_data.checks
+	PYTHONPATH=book/_ext .venvs/libraries/bin/python -c "from calculator_data import build; build.main()"
+	PYTHONPATH=book/_ext .venvs/libraries/bin/python -c "from calculator_data import checks; checks.main()"

@@ -64,7 +64,3 @@ def main() -> None:
     names = [f"{layout.name}, {recipe}, {generations[card]}" for layout, recipe, card in jobs]
     data = packed(dict(zip(names, runs.side_by_side(pattern_of, jobs), strict=True)))
     PATH.write_text(json.dumps(data, ensure_ascii=False, separators=(",", ":")) + "\n", encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main()

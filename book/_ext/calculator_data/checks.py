@@ -73,7 +73,3 @@ def main() -> None:
         jobs = [(data["models"][choice["model"]]["config"], choice) for choice in choices]
         lines += [json.dumps({"set": name} | result) for result in runs.side_by_side(check, jobs)]
     PATH.write_text("[\n" + ",\n".join(lines) + "\n]\n", encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main()
