@@ -121,9 +121,10 @@ window.calculatorModel = (() => {
     const roomy = calculatorReplay(data, job);
     const roomBytes = card.totalBytes - card.contextBytes;
     const sureBytes = (roomBytes - card.doubtBytes) / (1 + ERROR_SHARE);
+    const steadyBytes = data.steadyKinds.reduce((sum, kind) => sum + roomy.split[data.kinds.indexOf(kind)], 0);
+    const stuckBytes = Math.max(data.squeezedShare * roomy.peakBytes, roomy.peakBytes - steadyBytes);
     const isSafe =
-      roomy.reservedBytes <= sureBytes ||
-      (roomy.peakBytes * (1 + data.squeezedShare) <= sureBytes && calculatorReplay(data, job, sureBytes).fits);
+      roomy.reservedBytes <= sureBytes || (roomy.peakBytes + stuckBytes <= sureBytes && calculatorReplay(data, job, sureBytes).fits);
     const isOver = roomy.peakBytes * (1 - ERROR_SHARE) > roomBytes;
     const verdict = job.doubt ? "estimate" : isSafe ? "fits" : isOver ? "no" : "tight";
     return { verdict, peakBytes: roomy.peakBytes, split: roomy.split, roomBytes, doubt: job.doubt };

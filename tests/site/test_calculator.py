@@ -54,6 +54,13 @@ def test_its_peaks_are_within_5_percent_and_its_verdicts_are_never_wrong(tab, fo
         assert answer["verdict"] == "fits" or run["set"] != "edge", "run `make calculator`"
 
 
+def test_a_fit_that_depends_on_the_order_of_addresses_is_tight(tab, form):
+    """Its replay fits with rising addresses, and not with falling ones, as Linux gives them."""
+    choice = {"model": "Qwen/Qwen2.5-3B", "task": "qlora", "precision": "4bit", "rank": 16, "length": 128}
+    answer = tab.evaluate(ANSWER, choice | {"batch": 241, "card": "h100-sxm"})
+    assert answer["verdict"] == "tight" and answer["peakBytes"] < 0.85 * answer["roomBytes"]
+
+
 def test_the_data_is_from_the_pinned_libraries(root):
     pinned = (root / "requirements.txt").read_text() + (root / "tests" / "run" / "libraries.txt").read_text()
     for name, version in DATA["versions"].items():

@@ -44,6 +44,7 @@ def data() -> dict[str, Any]:
         "precisions": PRECISIONS,
         "newTokens": NEW_TOKENS,
         "squeezedShare": margin.SQUEEZED_SHARE,
+        "steadyKinds": margin.STEADY_KINDS,
         "kinds": KINDS,
         "colors": COLORS,
     }

@@ -20,8 +20,8 @@ SQUEEZED_SHARE = 0.15  # the least that is allowed for gaps, where the allocator
 # The virtual GPU has kept 2.6 times what cuDNN keeps for an LSTM, and lacks cuDNN's workspace for it.
 RNN_FACTOR = 3
 
+STEADY_KINDS = ("parameters", "gradients", "optimizer state")  # the rest of a peak comes and goes
 _SMALL_GAPS = ("batch_norms", "cublaslt_engines", "recurrent_layers")  # the last has its own allowance
-_STEADY_KINDS = ("parameters", "gradients", "optimizer state")
 
 
 class Allowance(NamedTuple):
@@ -127,4 +127,4 @@ def is_near_miss(run: Run, roomy: Run) -> bool:
 
 
 def _passing_bytes(run: Run) -> int:
-    return run.peak_allocated_bytes - sum(run.peak_split_bytes.get(kind, 0) for kind in _STEADY_KINDS)
+    return run.peak_allocated_bytes - sum(run.peak_split_bytes.get(kind, 0) for kind in STEADY_KINDS)
