@@ -41,11 +41,8 @@ class Checkpointed(nn.Module):
     def __init__(self, block):
         super().__init__()
         self.block = block
-
     def forward(self, x):
         return checkpoint(self.block, x, use_reentrant=False)
-
-
 def backward_in_20(model, x, y):
     for i in range(len(model) - 1):
         model[i] = Checkpointed(model[i])
@@ -219,7 +216,6 @@ def backward_in_12(model, x, y):
         for b in blocks:
             h = checkpoint(b, h, use_reentrant=False)
         return h
-
     for i in range(0, 12, 4):
-        x = checkpoint(run, model[i : i + 4], x, use_reentrant=False)
+        x = checkpoint(run, model[i:i + 4], x, use_reentrant=False)
     (run(model[12:], x) - y).square().sum().backward()

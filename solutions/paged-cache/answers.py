@@ -57,20 +57,16 @@ class BlockAllocator(solution.BlockAllocator):
 class BlockAllocator:
     def __init__(self, count):
         self.free, self.c = list(range(count)), {}
-
     def allocate(self):
         b = self.free.pop()
         self.c[b] = 1
         return b
-
     def share(self, block):
         self.c[block] += 1
-
     def release(self, block):
         self.c[block] -= 1
         if self.c[block] == 0:
             self.free.append(block)
-
     def free_count(self):
         return len(self.free)
 
@@ -129,9 +125,7 @@ def read_rows(pool, table, length):
 def write_rows(pool, table, start, rows):
     n = pool.shape[1]
     at = table[start // n] * n + start % n
-    pool.view(-1, pool.shape[2])[at : at + len(rows)] = rows
-
-
+    pool.view(-1, pool.shape[2])[at:at + len(rows)] = rows
 def read_rows(pool, table, length):
     return pool[table].reshape(-1, pool.shape[2])[:length]
 

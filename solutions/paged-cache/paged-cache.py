@@ -233,8 +233,8 @@ def check(blocks, block_size, width, table, start, count):
         ),
     }
     in_pool_order = list(itertools.product(range(table[start // block_size], blocks), range(block_size)))
-    mistakes["the rows run on into the pool's next block, and not into the table's next block"] = lambda: (
-        after_writing(in_pool_order[start % block_size :])
+    mistakes["the rows run on into the pool's next block, and not into the table's next block"] = (
+        lambda: after_writing(in_pool_order[start % block_size :])
     )
     expected = after_writing(places[start:])
     checks.assert_close("the pool after write_rows()", pool, expected, mistakes=mistakes)

@@ -235,14 +235,14 @@ def tiled_backward(q, k, v, out, lse, d_out, tile):
     dq, dk, dv = map(torch.zeros_like, (q, k, v))
     c, L = q.shape[2] ** -0.5, q.shape[1]
     for j in range(0, L, tile):
-        K, V = k[:, j : j + tile], v[:, j : j + tile]
+        K, V = k[:, j:j + tile], v[:, j:j + tile]
         for i in range(j, L, tile):
-            Q, dO = q[:, i : i + tile], d_out[:, i : i + tile]
-            P = torch.exp(c * Q @ K.mT - lse[:, i : i + tile].unsqueeze(2)).tril(i - j)
-            dS = P * (dO @ V.mT - (dO * out[:, i : i + tile]).sum(2, keepdim=True))
-            dv[:, j : j + tile].baddbmm_(P.mT, dO)
-            dq[:, i : i + tile].baddbmm_(dS, K, alpha=c)
-            dk[:, j : j + tile].baddbmm_(dS.mT, Q, alpha=c)
+            Q, dO = q[:, i:i + tile], d_out[:, i:i + tile]
+            P = torch.exp(c * Q @ K.mT - lse[:, i:i + tile].unsqueeze(2)).tril(i - j)
+            dS = P * (dO @ V.mT - (dO * out[:, i:i + tile]).sum(2, keepdim=True))
+            dv[:, j:j + tile].baddbmm_(P.mT, dO)
+            dq[:, i:i + tile].baddbmm_(dS, K, alpha=c)
+            dk[:, j:j + tile].baddbmm_(dS.mT, Q, alpha=c)
     return dq, dk, dv
 
 
