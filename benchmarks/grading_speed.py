@@ -17,6 +17,9 @@ from willitfit_grader.authoring.sample_class import write_class
 from willitfit_grader.course import load_master
 
 TARGET = 10
+# Our hidden sizes come from a secret, which stock nbgrader lacks, and they decide how long an answer runs.
+# So that both sides do the same work, the copy of the lab takes the middle of each range.
+MIDDLE_SIZE = "(lambda low, high, step=1: low + (high - low) // step // 2 * step)("
 
 
 def main() -> int:
@@ -28,13 +31,16 @@ def main() -> int:
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))[: args.cores]
     os.sched_setaffinity(0, cores)
-    master = load_master(args.course, args.lab)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        shutil.copytree(master.path.parent, folder / "solutions" / args.lab)
+        lab_folder = load_master(args.course, args.lab).path.parent
+        text = shutil.copytree(lab_folder, folder / "solutions" / args.lab) / f"{args.lab}.py"
+        text.write_text(text.read_text("utf-8").replace("lab.secret_size(", MIDDLE_SIZE), "utf-8")
         shutil.copy(args.course / "nbgrader_config.py", folder)
+        run(["willitfit", "release", args.lab], folder)
+        master = load_master(folder, args.lab)
         write_class(master, distinct_class(master, args.size), folder / "submitted")
-        run(["nbgrader", "generate_assignment", args.lab], folder)
+        run(["nbgrader", "generate_assignment", "--force", args.lab], folder)
         ours = run(["willitfit", "grade", args.lab, "submitted", "--out", "out"], folder)
         stock = run(["nbgrader", "autograde", args.lab], folder)
         run(["nbgrader", "export", "--to", "stock.csv"], folder)
